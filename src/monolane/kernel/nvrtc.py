@@ -8,7 +8,8 @@ from monolane.kernel.cache import HEADERS, Build, cached_binary
 from monolane.progress import Progress, silent
 
 # Products and sums are fused only where the source says so, or a narrow and a wide pass could round differently.
-_OPTIONS = {"std": "c++20", "fma": False}
+# NVRTC 13.0 takes a generic lambda within a member function for host code, unless told otherwise.
+_OPTIONS = {"std": "c++20", "fma": False, "device_as_default_execution_space": True}
 
 
 def build(source: str, architecture: str) -> Build:
