@@ -114,7 +114,7 @@ def test_ctrl_c_cancels_the_work(saying):
         ([10**6], "out of range"),
         ([-1], "out of range"),
         ([1] * 65_536, "context"),
-        (range(10**12), "context"),
+        (range(10**30), "context"),
         (np.broadcast_to(1, 10**12), "context"),
         *[(prompt, "one text or one list") for prompt in (None, b"a", ["a", "b"], [1.0], [True], [[1]])],
     ],

@@ -3,6 +3,7 @@
 import functools
 import operator
 import reprlib
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,8 +108,9 @@ class Prompts:
 def _token_ids(prompt: Any, limit_tokens: int) -> list[int]:
     """The engine checks their range."""
     flat = isinstance(prompt, list | tuple | range) or getattr(prompt, "ndim", None) == 1
-    if flat and len(prompt) > limit_tokens:  # before an array or a range becomes a list
-        raise ContextOverflowError(len(prompt), limit_tokens)
+    # Before an array or a range becomes a list. A range may be too long even for `len`.
+    if flat and (length := len(prompt[: sys.maxsize])) > limit_tokens:
+        raise ContextOverflowError(length, limit_tokens)
     values = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # an array or a tensor
     if isinstance(values, list | tuple | range):
         kinds = set(map(type, values))
