@@ -250,9 +250,9 @@ def test_a_prefill_leaves_the_cache_that_a_whole_pass_leaves(tmp_path):
 
 
 @pytest.mark.usefixtures("both")
-@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (45, 301)])
-def test_attention_over_a_past_is_the_causal_softmax(queries, keys):
-    q, k, v = noise(1, queries, 6, 128) * 2, noise(1, keys, 2, 128), noise(1, keys, 2, 128)
+@pytest.mark.parametrize(("queries", "keys", "size"), [(70, 70, 128), (45, 301, 128), (45, 301, 64)])
+def test_attention_over_a_past_is_the_causal_softmax(queries, keys, size):
+    q, k, v = noise(1, queries, 6, size) * 2, noise(1, keys, 2, size), noise(1, keys, 2, size)
     visible = torch.ones(queries, keys, dtype=torch.bool, device=DEVICE).tril(keys - queries)
     by_head = (each.double().transpose(1, 2) for each in (q, k, v))
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(1, 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from monolane.fused import is_hopper
 
 # (queries, keys) in a block, warps, and stages of the pipeline, for each head size that gains by this kernel.
-_BLOCKS = {128: (128, 128, 8, 3)}
+_BLOCKS = {64: (64, 128, 4, 3), 128: (128, 128, 8, 3)}
 _MIN_QUERIES = 320  # fewer fill too few SMs, and the flash kernel then does better by splitting the keys
 
 
