@@ -17,6 +17,7 @@ from monolane.backends.cuda import Gpu
 from monolane.backends.inboxes import Inboxes
 from monolane.backends.kernel_run import HostMemory
 from monolane.backends.machine import Machine
+from monolane.backends.pace import pace_ns_per_mb
 from monolane.backends.peers import ALONE
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
@@ -47,7 +48,7 @@ def exchange_us(
             mail=mail.zero_().data_ptr(),
             signals=host.signals.ctypes.data,
             timeout_ns=info.timeout_ns,
-            cycles_per_kb=info.cycles_per_kb_for(plan.blocks),
+            ns_per_mb=pace_ns_per_mb(plan, info.bandwidth_bytes_per_s, [0]),
             jobs=(abi.Job(logits=results.data_ptr(), max_tokens=count),),
             inboxes=inboxes.for_next_launch(),
         )

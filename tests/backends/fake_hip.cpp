@@ -43,10 +43,9 @@ const char* hipGetErrorName(hipError_t error) {
 }
 
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t which, int device) {
-  *value = which == hipDeviceAttributeClockRate                 ? 2100000
-           : which == hipDeviceAttributeMaxSharedMemoryPerBlock ? 65536
-           : which == hipDeviceAttributeCooperativeLaunch       ? fake_cooperative
-                                                                : -1;
+  *value = which == hipDeviceAttributeMaxSharedMemoryPerBlock ? 65536
+           : which == hipDeviceAttributeCooperativeLaunch     ? fake_cooperative
+                                                              : -1;
   return require(*value >= 0 && device == 1);
 }
 

@@ -93,7 +93,7 @@ def test_auto_takes_hip_on_cdna3_and_otherwise_says_why_not(card, runtime):
 def test_the_plan_follows_the_card_its_partition_or_imposed_limits(card):
     info = Gpu().info
     assert info.target == Target(304, 64 << 10, "gfx942", bulk_copies=False)
-    assert (info.clock_hz, info.bandwidth_bytes_per_s, info.untried) == (2.1e9, 5.3e12, True)
+    assert (info.bandwidth_bytes_per_s, info.untried) == (5.3e12, True)
     with imposed(Limits(sms=128, shared_bytes=99 << 10)):
         assert Gpu().info.target == Target(128, 64 << 10, "gfx942", bulk_copies=False)
     card.multi_processor_count = 38

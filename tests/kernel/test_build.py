@@ -1,5 +1,6 @@
 """Builds for every kind of card, which need no GPU."""
 
+import subprocess
 import sys
 
 import pytest
@@ -25,12 +26,16 @@ RTX_5090 = Target.nvidia(170, 99 << 10, (12, 0))
 MI300X = Target(304, 64 << 10, "gfx942", bulk_copies=False)
 
 
-def local_bytes(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1):
+def build(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1):
     with shape_folder(shape, 128) as folder:
         checkpoint = Checkpoint.open(folder, random_weights=True)
         model = describe(checkpoint.quantized(quantization) if quantization else checkpoint)
     source = generate(Plan.of(model, dtype, target, ranks, processes=ranks))
-    return (hiprtc if target.is_amd else nvrtc).build(source, target.architecture).local_bytes
+    return (hiprtc if target.is_amd else nvrtc).build(source, target.architecture)
+
+
+def local_bytes(*what, **settings):
+    return build(*what, **settings).local_bytes
 
 
 @pytest.mark.parametrize(
@@ -43,8 +48,14 @@ def local_bytes(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1)
         ("Qwen3-Coder-Next-FP8", {}),
     ],
 )
-def test_the_kernel_builds_for_hopper_without_spills(shape, settings):
-    assert local_bytes(H200, shape, **settings) == 0
+def test_the_kernel_builds_for_hopper_without_spills_or_lanes_that_may_part(shape, settings, tmp_path):
+    """BRA.DIV leads to the slow twin of a warp-wide instruction, for when the compiler cannot tell who is there."""
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    built = build(H200, shape, **settings)
+    assert built.local_bytes == 0
+    (tmp_path / "kernel.cubin").write_bytes(built.binary)
+    code = subprocess.check_output([disassembler, "-c", tmp_path / "kernel.cubin"], text=True)
+    assert (code.count("BRA.DIV"), "HMMA" in code) == (0, True)
 
 
 @pytest.mark.parametrize("target", [B200, RTX_5090], ids=lambda target: target.architecture)

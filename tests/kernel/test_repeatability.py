@@ -1,5 +1,7 @@
 """Races pass tolerance tests, so these compare bits."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from tests.support.kernel import MACHINES, decode, finish, new_job, open_kernel,
 
 SAMPLING = Sampling(temperature=0.9, top_k=40, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, seed=3)
 CONTEXT = 509  # the answer crosses into a new page and a second split
-PACES = (0, 50, 2000)
+PACES = (0, 30_000, 1_000_000)
 
 
 @pytest.fixture(scope="module", params=MACHINES)
@@ -21,13 +23,13 @@ def backend(request, tmp_path_factory):
     return open_kernel(folder, request.param, shared_kb=80)
 
 
-def test_a_hundred_runs_give_the_same_bits_wherever_they_stop_and_however_they_are_paced(backend):
+def test_a_hundred_runs_give_the_same_bits_wherever_they_stop_and_however_they_are_paced(backend, monkeypatch):
     """In the simulator each launch has a schedule of its own."""
     prompt, steps = random_tokens(backend, CONTEXT), 6 if backend.info.name == "sim" else 40
     pages = prefilled(backend, prompt, steps)
     expected, expected_logits = decode(backend, prompt, pages, steps, SAMPLING)
     for attempt in range(100):
-        backend.cycles_per_kb = PACES[attempt % len(PACES)]
+        monkeypatch.setattr(backend, "pace", Mock(return_value=PACES[attempt % len(PACES)]))
         first, logits = decode(backend, prompt, pages, attempt % steps + 1, SAMPLING)
         rest = []
         if len(first) < steps:

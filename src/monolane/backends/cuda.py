@@ -15,9 +15,6 @@ from monolane.progress import Progress
 
 _TIMEOUT_NS = 10 * 10**9  # a pass takes milliseconds, but the driver may lend the GPU to another process meanwhile
 _PREFILL_TOKENS = 4096  # enough to hide the unpacking of the weights, and an 8B model's activations stay under 1 GB
-# How fast the SMs may ask for bytes, as a share of the datasheet's bandwidth. Slower starves memory, and faster only
-# lengthens its queues.
-_PACE = 1.05
 _DISPLAY_RUN_S = 0.5  # a display's watchdog kills a kernel after 2 s or more. No Hopper drives one
 
 
@@ -25,16 +22,13 @@ class Gpu:
     def __init__(self) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
         driver, target = driver_for(device), limited(target_of(device))
-        bandwidth, clock_hz = datasheet_bandwidth(device), driver.clock_hz()
         self.info = MachineInfo(
             name=torch.cuda.get_device_name(device),
             device=device,
             target=target,
-            bandwidth_bytes_per_s=bandwidth,
-            clock_hz=clock_hz,
+            bandwidth_bytes_per_s=datasheet_bandwidth(device),
             timeout_ns=_TIMEOUT_NS,
             prefill_tokens=_PREFILL_TOKENS,
-            cycles_per_kb=round(1024 * target.sms * clock_hz / (_PACE * bandwidth)) if bandwidth else 0,
             longest_run_s=_DISPLAY_RUN_S if not is_hopper(device) and driver.limits_kernel_time() else math.inf,
             untried=not is_hopper(device),
         )

@@ -18,6 +18,7 @@ from monolane.backends.loading import load_weights, local_shards
 from monolane.backends.machine import UNTRIED, WAY_OUT, Machine
 from monolane.backends.network import Network
 from monolane.backends.options import BackendOptions
+from monolane.backends.pace import pace_ns_per_mb
 from monolane.backends.peers import ALONE, Peers
 from monolane.backends.protocol import BackendInfo, Job, Slots, Token
 from monolane.backends.sim import Simulator
@@ -86,7 +87,6 @@ class KernelBackend:
         self.local_vocab = range(model.vocab)[shards.start * plan.head.vocab : shards.stop * plan.head.vocab]
         self.speculates = options.speculate == "lookup"
         self.launches = 0
-        self.cycles_per_kb = machine.info.cycles_per_kb_for(plan.blocks)
         capacity = plan_capacity(model, dtype, options, device, len(shards) * plan.weight_bytes, peers)
         self._launcher = machine.load(generate(plan), plan.blocks, progress)
         self._weights = torch.zeros((len(shards), plan.weight_bytes), dtype=torch.uint8, device=device)
@@ -95,7 +95,7 @@ class KernelBackend:
         self._mail = torch.empty(len(shards) * plan.mail_bytes, dtype=torch.uint8, device=device)
         self._inboxes = Inboxes(plan, device, peers) if model.shards > 1 else None
         self._candidates = torch.full((plan.candidate_values,), -math.inf, dtype=torch.float32, device=device)
-        self._cycles = torch.zeros((plan.blocks, len(abi.Phase), 2), dtype=torch.int64, device=device)
+        self._phase_ns = torch.zeros((plan.blocks, len(abi.Phase), 2), dtype=torch.int64, device=device)
         self._host = HostMemory(plan, device, peers)
         pool = self.network.pool
         if machine.info.untried and (fault := StartupCheck(model, weights, pool, peers, self._launch).fault()):
@@ -128,6 +128,9 @@ class KernelBackend:
     def decode(self, jobs: Sequence[Job]) -> KernelRun:
         return self._launch(self.network, jobs, self.speculates, self.machine.info.longest_run_s)
 
+    def pace(self, jobs: Sequence[Job]) -> int:
+        return pace_ns_per_mb(self.plan, self.machine.info.bandwidth_bytes_per_s, [len(job.tokens) for job in jobs])
+
     def _launch(self, network: Network, jobs: Sequence[Job], drafts: bool, longest_s: float = math.inf) -> KernelRun:
         self.launches += 1
         self._host.signals[:] = 0
@@ -144,11 +147,11 @@ class KernelBackend:
             mail=self._mail.zero_().data_ptr(),
             candidates=self._candidates.data_ptr(),
             signals=self._host.signals.ctypes.data,
-            profile=self._cycles.data_ptr(),
+            profile=self._phase_ns.data_ptr(),
             timeout_ns=self.machine.info.timeout_ns,
             mask_patience_ns=_MASK_PATIENCE_NS,
             record_tag=self.launches,
-            cycles_per_kb=self.cycles_per_kb,
+            ns_per_mb=self.pace(jobs),
             job_count=len(jobs),
             column_bits=column_bits,
             jobs=tuple(
@@ -163,14 +166,14 @@ class KernelBackend:
     def profile(self) -> Iterator[Profile]:
         """Requests made inside the block run on a build of the kernel that reads its clock between phases."""
         profile, usual, passes_before = Profile(), self._launcher, self._host.passes_read
-        self._cycles.zero_()
+        self._phase_ns.zero_()
         self._launcher = self.machine.load(generate(self.plan, profiled=True), self.plan.blocks, silent)
         try:
             yield profile
         finally:
             self._launcher = usual
         passes = max(1, self._host.passes_read - passes_before)
-        times_us = self._cycles.double().mean(dim=0) / self.machine.info.clock_hz * 1e6 / passes
+        times_us = self._phase_ns.double().mean(dim=0) / 1e3 / passes
         profile.phases = [PhaseTime(phase.name.lower(), *times_us[phase].tolist()) for phase in abi.Phase]
 
     def _load(self, source: TensorSource, progress: Progress) -> list[list[Weights]]:

@@ -26,16 +26,10 @@ class MachineInfo:
     device: torch.device
     target: Target
     bandwidth_bytes_per_s: float | None
-    clock_hz: float
     timeout_ns: int  # for one pass, and so for every wait in it
     prefill_tokens: int
-    cycles_per_kb: int  # the pace of each SM's stream, if all of them run
     longest_run_s: float = math.inf  # after which a launch ends, and the engine starts the next
     untried: bool = False  # the kernel has never run on a card of this kind
-
-    def cycles_per_kb_for(self, blocks: int) -> int:
-        """The pace of each SM's stream, if only so many of them run."""
-        return round(self.cycles_per_kb * blocks / self.target.sms)
 
 
 class Machine(Protocol):

@@ -47,10 +47,8 @@ class Simulator:
             device=torch.device("cpu"),
             target=self.target,
             bandwidth_bytes_per_s=None,
-            clock_hz=1e9,
             timeout_ns=self.timeout_ns,
             prefill_tokens=512,
-            cycles_per_kb=0,
         )
 
     def load(self, source: str, blocks: int, progress: Progress) -> Launcher:

@@ -20,6 +20,9 @@ _GROUPED_ROWS = 128  # of each expert, a piece has a multiple: the grouped produ
 _MANY_EXPERTS = 256  # from here on, a chunk has too few tokens for each expert to repay unpacking it
 _WORKING_BYTES = {"fp8": 0, "int4": 2, "mxfp4": 8}  # what PyTorch needs to unpack a weight, beside the result
 _LOW_NIBBLES = 0x000F_000F_000F_000F
+# Where each bit of four MXFP4 codes goes in their 16, so that the kernel needs the fewest instructions to unpack them.
+_MXFP4_PLACES = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 13, 14, 10, 11)
+_MXFP4_ORIGINS = tuple(_MXFP4_PLACES.index(place) for place in range(16))
 
 
 def tiled(memory: Tensor, rows: int, columns: int, tile_rows: int, format: Format | None, dtype: torch.dtype) -> Matrix:
@@ -91,7 +94,8 @@ class PackedMatrix:
     A tile is one record for each group of columns: the codes as [run][row][16 bytes], then each row's FP32 scale, whose
     last four bits hold INT4's zero point. Column 8j + 2t + h of a run lies in its 32-bit word t at bit 16h + bits * j,
     so that one shift and one mask give a lane the pair of columns that the tensor core wants from it.
-    MXFP4's codes lie as INT4's do, and its scale is the group's four E8M0 bytes, the first columns' lowest.
+    MXFP4's codes lie as INT4's do but for `_MXFP4_PLACES`, and its scale is the group's four E8M0 bytes, the first
+    columns' lowest.
     """
 
     runs: Tensor  # a view of the records: uint8 [tile, row in tile, group, run, 16]
@@ -111,7 +115,8 @@ class PackedMatrix:
             low, high = values.codes.unflatten(2, (-1, 2, 2, 8)).unbind(4)
             halves, scales = low.add(high, alpha=16), scales if values.zeros is None else scales | values.zeros
         place = self._place(rows)
-        self.runs[place] = halves.transpose(3, 4).flatten(3)
+        runs = halves.transpose(3, 4).flatten(3)
+        self.runs[place] = _move_bits(runs, _MXFP4_PLACES) if self.format == MXFP4 else runs
         self.scales[place] = scales
 
     def read(self, rows: Tensor) -> Tensor:
@@ -162,6 +167,7 @@ class PackedMatrix:
             plain.view(*runs.shape[:4], 2, 8).copy_(runs.view(FP8).unflatten(4, (8, 2)).transpose(4, 5))
             plain.mul_(scales.view(torch.float32))
         else:
+            runs = _move_bits(runs, _MXFP4_ORIGINS) if self.format == MXFP4 else runs
             # A run shifted by 4j, taken as 16-bit numbers, has columns 8j to 8j + 7 in order in its low nibbles.
             codes = runs.new_empty((*runs.shape[:4], 4, 2), dtype=torch.int64)
             torch.bitwise_right_shift(runs.view(torch.int64)[..., None, :], _shifts(runs.device), out=codes)
@@ -186,6 +192,18 @@ class PackedMatrix:
 @cache
 def _shifts(device: torch.device) -> Tensor:
     return torch.arange(0, 16, 4, device=device)[:, None]
+
+
+def _move_bits(runs: Tensor, places: tuple[int, ...]) -> Tensor:
+    """Bit i of every 16 goes to `places[i]`."""
+    halves = runs.contiguous().view(torch.uint16).flatten().int()
+    return _moved_bits(places, runs.device).index_select(0, halves).view(torch.uint8).view(runs.shape)
+
+
+@cache
+def _moved_bits(places: tuple[int, ...], device: torch.device) -> Tensor:
+    halves = torch.arange(1 << 16, device=device)
+    return torch.stack([(halves >> bit & 1) << place for bit, place in enumerate(places)]).sum(dim=0).to(torch.int16)
 
 
 def _tiles(first_row: int, end_row: int, tile_rows: int) -> slice:

@@ -79,7 +79,8 @@ def _unpack(
     else:
         scales = (record + tile_rows * (8 * GROUP_RUNS)).to(tl.pointer_type(tl.int32))
         scale = tl.load(scales[None, :] + row, present[None, :] & (row < tile_rows), other=0)[:, :, None, None]
-        codes = halves.to(tl.int32)[:, :, None, :] >> (tl.arange(0, CODES) * BITS)[None, None, :, None]
+        words, eight = halves.to(tl.int32)[:, :, None, :], tl.arange(0, CODES)[None, None, :, None]
+        codes = words >> eight * BITS
         if BITS == 8:
             # E4M3's bits in the same fields of an FP16 mean 1/256 as much, which needs no FP8 hardware.
             small = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
@@ -87,7 +88,8 @@ def _unpack(
             exact = steps * scale.to(tl.float32, bitcast=True)
         elif MXFP4:
             # Likewise E2M1's mean 1/16384 as much. A run is one block of 32, and its scale is an FP32's exponent.
-            small = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
+            placed = tl.where(eight < 3, words << 3 * eight, (words >> 10 & 0x1B) * 0x4108)  # see formats.cuh
+            small = (placed & 0x8000 | (placed & 0x1C0) << 3).to(tl.uint16).to(tl.float16, bitcast=True)
             exponent = scale >> (run % GROUP_RUNS * 8)[None, :, None, None] & 255
             exact = small.to(tl.float32) * 16384.0 * tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
         else:

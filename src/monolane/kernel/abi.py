@@ -82,7 +82,7 @@ class Launch(ctypes.Structure):
         ("timeout_ns", c_uint64),
         ("mask_patience_ns", c_uint64),
         ("record_tag", c_uint32),
-        ("cycles_per_kb", c_uint32),
+        ("ns_per_mb", c_uint32),
         ("job_count", c_int),
         ("column_bits", c_int),
         ("jobs", Job * COLUMNS),

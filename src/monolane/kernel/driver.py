@@ -17,8 +17,6 @@ from monolane.progress import Progress, silent
 class Driver(Protocol):
     """For one GPU, from any thread. Giving back never raises: after a fault every call fails, and exit frees all."""
 
-    def clock_hz(self) -> float: ...
-
     def shared_bytes(self) -> int:
         """The most that a block can have."""
 
@@ -102,9 +100,6 @@ class Cuda:
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # makes the context current on this thread
             self._context = _checked("find the context", driver.cuCtxGetCurrent())
-
-    def clock_hz(self) -> float:
-        return float(self._card.clock_rate * 1e3)
 
     def shared_bytes(self) -> int:
         return int(self._card.shared_memory_per_block_optin)

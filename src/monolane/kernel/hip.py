@@ -12,7 +12,7 @@ from torch import Tensor
 from monolane.errors import MonolaneError
 
 # From hip_runtime_api.h.
-_CLOCK_RATE, _COOPERATIVE_LAUNCH, _SHARED_BYTES_PER_BLOCK = 5, 10, 74
+_COOPERATIVE_LAUNCH, _SHARED_BYTES_PER_BLOCK = 10, 74
 _PORTABLE_AND_MAPPED = 0x3  # for host memory, allocated or registered
 _HOST_COHERENT = 0x4000_0000
 _DEVICE_UNCACHED = 0x3
@@ -28,10 +28,6 @@ class Hip:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-
-    def clock_hz(self) -> float:
-        """The shaders' peak. The kernel's `s_memtime` counts their cycles."""
-        return self._attribute(_CLOCK_RATE) * 1e3
 
     def shared_bytes(self) -> int:
         return self._attribute(_SHARED_BYTES_PER_BLOCK)

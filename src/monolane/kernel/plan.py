@@ -72,8 +72,10 @@ class Plan:
             for role, parameter in stage.block.parameters().items():
                 if role in _FULL_TILES or parameter.columns is None:
                     tile_rows = TILE_ROWS
+                elif role in _RESIDUAL_TILES:
+                    tile_rows = self.residual_tile_rows
                 else:
-                    tile_rows = self.residual_tile_rows if role in _RESIDUAL_TILES else self.tile_rows(parameter.rows)
+                    tile_rows = self.tile_rows(parameter.rows, packed=role in stage.formats)
                 if stage.identity(role) not in addresses:
                     addresses[stage.identity(role)] = end
                     size_bytes = _ceil(parameter.rows, tile_rows) * tile_rows * stage.row_bytes(role, self.dtype)
@@ -86,12 +88,14 @@ class Plan:
     def weight_bytes(self) -> int:
         return self.stages[-1].start_bytes + self.stages[-1].size_bytes
 
-    def tile_rows(self, rows: int) -> int:
+    def tile_rows(self, rows: int, *, packed: bool = False) -> int:
         """The tallest tile that leaves the busiest SM within 5% of the fewest rows it could have.
 
         3,072 rows in tiles of 16 give 60 of 132 SMs twice the work of the others; tiles of 12 give 128 the same.
+        A short tile takes as long to unpack as a full one, so a `packed` matrix never gets more tiles for that.
         """
-        busiest = {tile: _ceil(_ceil(rows, tile), self.target.sms) * tile for tile in (TILE_ROWS, *_SHORT_TILE_ROWS)}
+        tiles = {tile: _ceil(_ceil(rows, tile), self.target.sms) for tile in (TILE_ROWS, *_SHORT_TILE_ROWS)}
+        busiest = {tile: count * tile for tile, count in tiles.items() if not packed or count == tiles[TILE_ROWS]}
         return max(tile for tile, most in busiest.items() if most <= 1.05 * min(busiest.values()))
 
     @property
@@ -107,7 +111,7 @@ class Plan:
     @cached_property
     def residual_tile_rows(self) -> int:
         """Experts lie one after another, so each must be whole tiles."""
-        rows = self.tile_rows(self.attention.hidden)
+        rows = self.tile_rows(self.attention.hidden, packed=any("down" in stage.formats for stage in self.model.stages))
         return TILE_ROWS if self.experts and self.attention.hidden % rows else rows
 
     @cached_property

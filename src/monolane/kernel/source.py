@@ -127,7 +127,8 @@ def _spec(stage: Stage, planned: StagePlan, windows: Fields) -> Fields:
         case DeltaNet():
             return {
                 "bytes": planned.size_bytes,
-                **{role: projection(role, block.eps) for role in ("qkvz", "ba")},
+                "qkvz": projection("qkvz", block.eps),
+                "ba": {**projection("ba", block.eps), "backwards": True},
                 "out": projection("out"),
                 **{role: offset(role) for role in ("conv", "a_log", "dt_bias", "out_norm")},
                 **{size: getattr(block, size) for size in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")},
@@ -211,8 +212,13 @@ def _fold(blocks: Sequence[str]) -> list[str]:
     while blocks:
         runs = [(_repeats(blocks, period), period) for period in range(1, _MAX_PERIOD + 1)]
         count, period = max((run for run in runs if run[0] > 1), key=lambda run: run[0] * run[1], default=(1, 1))
+        rest = blocks[count * period :]
+        if period == 2 and rest[1:2] == blocks[1:2]:
+            folded.append(f"Hybrid<{count + 1}, {blocks[0]}, {rest[0]}, {blocks[1]}>")
+            blocks = rest[2:]
+            continue
         folded.append(f"Repeat<{count}, {', '.join(_fold(blocks[:period]))}>" if count > 1 else blocks[0])
-        blocks = blocks[count * period :]
+        blocks = rest
     return folded
 
 

@@ -36,8 +36,8 @@ class Attention {
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
     Mail& mail = self.mail();
-    const u32 before = self.round++;
-    Matvec<S.qkv, WIDTH>::run(self, Phase::QKV, weights, mail.residual, before, [&](Output output) {
+    ++self.round;
+    read_residual<S.qkv, WIDTH, S.mix>(self, Phase::QKV, weights, [&](Output output) {
       const u32 pair = output.pair();
       if (output.sends()) send(&mail.qkv[output.column][output.row / 2], pair, self.round);
     });
@@ -53,7 +53,6 @@ class Attention {
     if (!Reach{.window = window}.is_short()) merge_splits<WIDTH, S.sinks>(self, weights, window);
     ++self.cache_layer;
 
-    add_delayed<WIDTH, S.mix>(self);
     Matvec<S.out, WIDTH>::run(self, Phase::OUT, weights, mail.mixed, self.round,
                               [&](Output output) { add_to_residual<WIDTH, S.mix>(self, Phase::OUT, output); });
   }
@@ -77,8 +76,14 @@ class Attention {
     ROLLED for (int job = 0; job < producer.launch.job_count; ++job) {
       const Reach reach = reach_of<COLUMNS>(job, window_of(producer.cache_layer));
       reach.for_each_sweep([&](int head, int split, u32) {
-        reach.for_each_page(split, [&](u32 page, u32, u32 blocks) {
-          producer.chunk(page_address(producer.launch, job, producer.cache_layer, page, head), blocks * BLOCK_BYTES);
+        reach.for_each_chunk(split, [&](u32 first, u32 blocks) {
+          producer.chunk_in_parts(blocks * BLOCK_BYTES, [&](auto copy) {
+            ROLLED for (u32 done = 0; done < blocks; done += PAGE_BLOCKS) {
+              const u32 page = reach.page_of(split, (first + done) / PAGE_BLOCKS);
+              const u8* from = page_address(producer.launch, job, producer.cache_layer, page, head);
+              copy(done * BLOCK_BYTES, from, min(u32(PAGE_BLOCKS), blocks - done) * BLOCK_BYTES);
+            }
+          });
         });
       });
     }
@@ -96,13 +101,13 @@ class Attention {
     self.mark_wait(Phase::ATTENTION);
 
     Mixture mixtures[EIGHTS];
-    reach.for_each_page(sweep.split, [&](u32 page, u32 ordinal, u32 blocks) {
+    reach.for_each_chunk(sweep.split, [&](u32 first, u32 blocks) {
       self.spare_registers();
-      const u32 block = (self.warp - ordinal * PAGE_BLOCKS) % WARPS;  // the split's blocks go to the warps in turn
+      const u32 block = (self.warp - first) % WARPS;  // the split's blocks go to the warps in turn
       const u8* mine = take_chunk(self, blocks * BLOCK_BYTES) + block * BLOCK_BYTES;
       UNROLL for (int i = 0; i < EIGHTS; ++i) {
         if (block >= blocks || 8 * i >= sweep.count) break;
-        const u32 start = page * PAGE_TOKENS + block * BLOCK_TOKENS;
+        const u32 start = reach.start_of(sweep.split, first + block);
         mixtures[i].add(self, mine, start, reach, 8 * i, sweep.first + 8 * i, S.scale);
       }
       release_chunk(self);

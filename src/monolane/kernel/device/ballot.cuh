@@ -32,7 +32,9 @@ DEVICE T warp_reduce(T value) {
     UNROLL for (u32& word : other.words) word = shuffle_xor(word, mask);
     value = combine(value, other.value);
   }
-  return value;
+  Ballot<T> all{value};
+  UNROLL for (u32& word : all.words) word = uniform(word);
+  return all.value;
 }
 
 // The order is fixed, so all get the same bits. `combine(a, b)` must equal `combine(b, a)`, and `T{}` change nothing.

@@ -44,7 +44,7 @@ struct Consumer {
   u32 batches = 0;
   u32 ballots = 0;
   u32 shard_ballots = 0;
-  u32 marked = PROFILED ? clock_cycles() : 0;
+  u32 marked_ns = PROFILED ? clock_ns() : 0;
 
   DEVICE int thread() const { return warp * LANES + lane; }
   DEVICE int operand_lane() const { return LANES == OPERAND_LANES ? lane : lane % OPERAND_LANES; }
@@ -67,15 +67,16 @@ struct Consumer {
   }
 
   // Books the time since the last mark.
-  DEVICE void mark_wait(Phase phase) { mark(shared().cycles[int(phase)][0]); }
-  DEVICE void mark_work(Phase phase) { mark(shared().cycles[int(phase)][1]); }
+  DEVICE void mark_wait(Phase phase) { mark(shared().phase_ns[int(phase)][0]); }
+  DEVICE void mark_work(Phase phase) { mark(shared().phase_ns[int(phase)][1]); }
 
-  DEVICE void mark(u64& cycles) {
+  // One warp keeps the books: the one that waits for other shards.
+  DEVICE void mark(u64& spent_ns) {
     if (!PROFILED) return;
     sync_warp();
-    const u32 now = clock_cycles();
-    if (thread_index() == 0) cycles += now - marked;
-    marked = now;
+    const u32 now_ns = clock_ns();
+    if (thread_index() == (DELAY > 0 ? CONSUMERS - LANES : 0)) spent_ns += now_ns - marked_ns;
+    marked_ns = now_ns;
   }
 };
 

@@ -14,6 +14,18 @@
 
 namespace monolane {
 
+template <class Block>
+DEVICE const u8* step_over(const u8*& weights) {
+  weights += Block::BYTES;
+  return weights - Block::BYTES;
+}
+
+template <int WIDTH, class Block>
+DEVICE void run_next(Consumer& self, const u8*& weights) {
+  self.forget_addresses();
+  Block::template run<WIDTH>(self, step_over<Block>(weights));
+}
+
 // Blocks in a row, COUNT times over. Their weights lie in memory in that same order.
 template <int COUNT, class... Blocks>
 struct Repeat {
@@ -22,22 +34,38 @@ struct Repeat {
   template <class Reader>
   static DEVICE bool stream(Reader& reader, const u8* weights) {
     ROLLED for (int i = 0; i < COUNT; ++i) {
-      if (!(Blocks::stream(reader, step<Blocks>(weights)) && ...)) return false;
+      if (!(Blocks::stream(reader, step_over<Blocks>(weights)) && ...)) return false;
     }
     return true;
   }
 
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
-    ROLLED for (int i = 0; i < COUNT; ++i) {
-      ((self.forget_addresses(), Blocks::template run<WIDTH>(self, step<Blocks>(weights))), ...);
+    ROLLED for (int i = 0; i < COUNT; ++i)(run_next<WIDTH, Blocks>(self, weights), ...);
+  }
+};
+
+// COUNT layers of two blocks, of which the last layer starts with another. It holds one copy of the Second's code.
+template <int COUNT, class First, class OtherFirst, class Second>
+struct Hybrid {
+  static constexpr long long BYTES = (COUNT - 1) * First::BYTES + OtherFirst::BYTES + COUNT * Second::BYTES;
+
+  template <class Reader>
+  static DEVICE bool stream(Reader& reader, const u8* weights) {
+    ROLLED for (int i = 1; i <= COUNT; ++i) {
+      const bool goes_on = i < COUNT ? First::stream(reader, step_over<First>(weights))
+                                     : OtherFirst::stream(reader, step_over<OtherFirst>(weights));
+      if (!goes_on || !Second::stream(reader, step_over<Second>(weights))) return false;
     }
+    return true;
   }
 
-  template <class Block>
-  static DEVICE const u8* step(const u8*& weights) {
-    weights += Block::BYTES;
-    return weights - Block::BYTES;
+  template <int WIDTH>
+  static DEVICE void run(Consumer& self, const u8* weights) {
+    ROLLED for (int i = 1; i <= COUNT; ++i) {
+      opaque_uniform(i) < COUNT ? run_next<WIDTH, First>(self, weights) : run_next<WIDTH, OtherFirst>(self, weights);
+      run_next<WIDTH, Second>(self, weights);
+    }
   }
 };
 
@@ -74,7 +102,7 @@ DEVICE void consume(const Launch& launch) {
   poke_shared(&shared().consumers_done, 1u);
   if (block_index() == 0) poke_system(launch.signals + LEAVE_SIGNAL, pass.leaves());
   for (int i = 0; i < 2 * int(Phase::COUNT) && PROFILED; ++i) {
-    launch.profile[block_index() * 2 * int(Phase::COUNT) + i] += shared().cycles[i / 2][i % 2];
+    launch.profile[block_index() * 2 * int(Phase::COUNT) + i] += shared().phase_ns[i / 2][i % 2];
   }
 }
 
@@ -95,7 +123,7 @@ DEVICE void initialise(const Launch& launch) {
   for (u32& invalid : s.logits_invalid) invalid = false;
   for (u32& length : s.refuted_match) length = 0;
   for (Wait& wait : s.waits) wait = Wait::NOTHING;
-  for (auto& phase : s.cycles) phase[0] = phase[1] = 0;
+  for (auto& phase : s.phase_ns) phase[0] = phase[1] = 0;
   s.asked = false;
   s.consumers_done = false;
   s.producer_done = false;
@@ -106,7 +134,7 @@ template <class Program>
 DEVICE void decode(const Launch& launch) {
   if (thread_index() == 0) initialise(launch);
   sync_block<CONSUMERS>();
-  if (thread_index() < CONSUMERS) {
+  if (warp_index() < WARPS) {
     become_consumer();
     return consume<Program>(launch);
   }

@@ -26,16 +26,14 @@ struct Embedding {
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
     ++self.round;
-    ROLLED for (u32 i = 2 * self.thread(); i < WIDTH * LOCAL_ROWS; i += 2 * CONSUMERS) {
-      const u32 column = i / LOCAL_ROWS;
-      const u32 local = i % LOCAL_ROWS;
-      if (!holds_row(local) || !self.is_live<WIDTH>(column)) continue;
+    for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
       const u32 row = residual_row(local);
-      const u32 pair = look_up(self, weights, column, row);
+      const u32 pair = look_up(self, weights, exists, column, row);
+      if (!exists) return;
       send<WIDTH>(self.mail().residual, column, row, pair, self.round);
       shared().residual[column][local] = Half::low(pair);
       shared().residual[column][local + 1] = Half::high(pair);
-    }
+    });
     self.mark_work(Phase::EMBEDDING);
   }
 
@@ -46,14 +44,14 @@ struct Embedding {
   }
 
   // One shard has the token, and the others add zeros.
-  static DEVICE u32 look_up(const Consumer& self, const u8* weights, int column, u32 row) {
-    const u32 token = shared().pass.tokens[column] - first_token(self.launch);
-    if constexpr (SHARDS == 1) return load(weights, token, row);
+  static DEVICE u32 look_up(const Consumer& self, const u8* weights, bool exists, int column, u32 row) {
+    const u32 token = exists ? shared().pass.tokens[column] - first_token(self.launch) : SHARD_VOCAB;
     const u32 pair = token < SHARD_VOCAB ? load(weights, token, row) : 0;
+    if constexpr (SHARDS == 1) return pair;
     const Outputs outputs{self.launch, self.round};
-    outputs.post(column, row, Half::low(pair));
-    outputs.post(column, row + 1, Half::high(pair));
-    const Pack<float, 2> sums = outputs.sum(true, column, row, {Half::low(pair), Half::high(pair)});
+    if (exists) outputs.post(column, row, Half::low(pair));
+    if (exists) outputs.post(column, row + 1, Half::high(pair));
+    const Pack<float, 2> sums = outputs.sum(exists, column, row, {Half::low(pair), Half::high(pair)});
     return Half::pack(sums.at[0], sums.at[1]);
   }
 };
@@ -98,7 +96,7 @@ struct Head {
   template <int WIDTH>
   static DEVICE void merge(Consumer& self, const u8* weights, int column) {
     float* residual = shared().residual[column];
-    const auto for_each_pair = [&](auto visit) {
+    const auto for_own_pairs = [&](auto visit) {
       ROLLED for (u32 local = 2 * self.lane; local < LOCAL_ROWS; local += 2 * LANES) {
         if (holds_row(local)) visit(residual + local, residual_row(local));
       }
@@ -106,7 +104,7 @@ struct Head {
     float factor = 1;
     if constexpr (S.merge == Merge::MEAN) {
       Tally<float, 2> squares;
-      for_each_pair([&](const float* pair, u32) {
+      for_own_pairs([&](const float* pair, u32) {
         UNROLL for (int i = 0; i < 2; ++i) squares.at[i] = fmaf(pair[i], pair[i], squares.at[i]);
       });
       squares = shard_reduce(self, squares, Phase::HEAD);
@@ -114,16 +112,20 @@ struct Head {
     }
 
     const Outputs outputs{self.launch, self.round, MERGE_SLOT};
-    for_each_pair([&](float* pair, u32 row) {
+    for_own_pairs([&](float* pair, u32 row) {
       UNROLL for (int i = 0; i < 2; ++i) {
         if (S.merge == Merge::MEAN) pair[i] *= factor * load_value<S.lane_norm>(weights, row + i);
         outputs.post(column, row + i, pair[i]);
       }
     });
-    for_each_pair([&](const float* pair, u32 row) {
-      const Pack<float, 2> sums = outputs.sum(true, column, row, {pair[0], pair[1]});
-      send<WIDTH>(self.mail().residual, column, row, Half::pack(sums.at[0], sums.at[1]), self.round);
-    });
+    ROLLED for (u32 first = 0; first < LOCAL_ROWS; first += 2 * LANES) {
+      const u32 local = first + 2 * self.lane;
+      const u32 row = residual_row(local);
+      const bool exists = holds_row(local);
+      const Pack<float, 2> own = exists ? Pack<float, 2>{residual[local], residual[local + 1]} : Pack<float, 2>{};
+      const Pack<float, 2> sums = outputs.sum(exists, column, row, own);
+      if (exists) send<WIDTH>(self.mail().residual, column, row, Half::pack(sums.at[0], sums.at[1]), self.round);
+    }
     self.mark_wait(Phase::SHARDS);
   }
 };

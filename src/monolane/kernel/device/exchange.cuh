@@ -61,24 +61,44 @@ DEVICE bool has_arrived(Pack<u64, 2> words, u32 tag) {
   return (tag_of(words.at[0]) == tag) & (tag_of(words.at[1]) == tag);
 }
 
-// Waits for N pairs of neighbouring words, all polled at once. `where(i)` gives the i-th pair's Poll. If that is so
-// much that polling it again and again would crowd out the stream, SPARING waits for one missing pair between tries.
+// What N polls found.
+template <int N>
+struct Peeked {
+  Pack<u64, 2> words[N] = {};
+};
+
+// Polls once and does not wait, so that the answer can travel while the warp does something else.
+template <int N, class Where>
+DEVICE Peeked<N> peek_ahead(Where where) {
+  Peeked<N> peeked;
+  UNROLL for (int i = 0; i < N; ++i) {
+    if (where(i).wanted) peeked.words[i] = where(i).peek();
+  }
+  return peeked;
+}
+
+// A whole warp waits for N pairs of neighbouring words a lane, all polled at once. `where(i)` gives the i-th pair's
+// Poll. If that is so much that polling it again and again would crowd out the stream, SPARING waits for one missing
+// pair between tries.
 template <bool SPARING = false, int N, class Where>
-DEVICE void receive(Wait what, u32 tag, Pack<u32, 2> (&payloads)[N], Where where) {
-  Pack<u64, 2> words[N];
-  UNROLL for (int i = 0; i < N; ++i) words[i].at[0] = words[i].at[1] = tagged(0, where(i).wanted ? 0 : tag);
+DEVICE void receive(Wait what, u32 tag, Pack<u32, 2> (&payloads)[N], Where where, Peeked<N> early = {}) {
+  auto& words = early.words;
+  u32 missing = 0;  // as bits. With a flag for each, the compiler runs out and waits for some loads before the others
+  UNROLL for (int i = 0; i < N; ++i) {
+    const bool unasked = tag_of(words[i].at[0]) == 0;  // which the compiler knows, unless there was an early poll
+    missing |= u32(where(i).wanted && (unasked || !has_arrived(words[i], tag))) << i;
+  }
   wait_until(what, [&] {
     UNROLL for (int i = 0; i < N; ++i) {
-      if (!has_arrived(words[i], tag)) words[i] = where(i).peek();
+      if (missing >> i & 1) words[i] = where(i).peek();
     }
-    bool complete = true;
-    UNROLL for (int i = 0; i < N; ++i) complete &= has_arrived(words[i], tag);
-    if (SPARING && !complete) {
-      int missing = 0;
-      UNROLL for (int i = 1; i < N; ++i) missing = has_arrived(words[i], tag) ? missing : i;
-      wait_until(what, [&] { return has_arrived(where(missing).peek(), tag); });
-    }
-    return complete;
+    UNROLL for (int i = 0; i < N; ++i) missing &= ~(u32(has_arrived(words[i], tag)) << i);
+    if constexpr (!SPARING) return all_ready(missing == 0);
+    if (!any_lane(missing != 0)) return true;
+    int last = 0;
+    UNROLL for (int i = 1; i < N; ++i) last = missing >> i & 1 ? i : last;
+    wait_until(what, [&] { return all_ready(missing == 0 || has_arrived(where(last).peek(), tag)); });
+    return false;
   });
   UNROLL for (int i = 0; i < N; ++i) payloads[i] = {u32(words[i].at[0]), u32(words[i].at[1])};
 }

@@ -100,21 +100,19 @@ class Experts {
     producer.await_routes();
     ROLLED for (int column = 0; live >> column != 0; ++column) {
       if (!(live >> column & 1)) continue;
-      GateUp::for_each_chunk([&](u32 tile, u32 offset, u32 bytes) {
+      GateUp::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
         const u32 stored = shared().routes[column][tile / EXPERT_TILES].expert * EXPERT_TILES + tile % EXPERT_TILES;
-        producer.chunk(weights + S.gate_up.weights + stored * GateUp::TILE_BYTES + offset, bytes);
+        copy(offset, weights + S.gate_up.weights + stored * GateUp::TILE_BYTES + offset, bytes);
       });
     }
     ROLLED for (int column = 0; live >> column != 0; ++column) {
       if (!(live >> column & 1)) continue;
-      Down::for_each_chunk([&](u32 tile, u32 offset, u32 bytes) {
-        producer.chunk_in_parts(bytes, [&](auto copy) {
-          ROLLED for (u32 at = offset; at < offset + bytes; at += PART_BYTES - at % PART_BYTES) {
-            const u64 stored = shared().routes[column][at / PART_BYTES].expert * (HIDDEN / S.down.tile_rows) + tile;
-            const u32 part_bytes = min(PART_BYTES - at % PART_BYTES, offset + bytes - at);
-            copy(at - offset, weights + S.down.weights + stored * PART_BYTES + at % PART_BYTES, part_bytes);
-          }
-        });
+      Down::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+        ROLLED for (u32 at = offset; at < offset + bytes; at += PART_BYTES - at % PART_BYTES) {
+          const u64 stored = shared().routes[column][at / PART_BYTES].expert * (HIDDEN / S.down.tile_rows) + tile;
+          const u32 part_bytes = min(PART_BYTES - at % PART_BYTES, offset + bytes - at);
+          copy(at, weights + S.down.weights + stored * PART_BYTES + at % PART_BYTES, part_bytes);
+        }
       });
     }
   }
@@ -154,9 +152,9 @@ class Experts {
     u32 mine = 0;  // lane r keeps the r-th best
     u32 last = 0;
     UNROLL for (int rank = 0; rank < PICKS; ++rank) {
-      u32 next = 0;
-      UNROLL for (const u32 key : keys) next = rank == 0 || key < last ? max(next, key) : next;
-      last = warp_max(next);
+      u32 steps[2] = {};  // those down from the last pick wrap around, so the shortest of them is the largest number
+      UNROLL for (int i = 0; i < 2 * PAIRS; ++i) steps[i % 2] = max(steps[i % 2], keys[i] - last);
+      last += warp_max(max(steps[0], steps[1]));
       if (rank == 0) best = last;
       if (rank == self.lane) mine = last;
     }

@@ -8,6 +8,7 @@
 //   eight_of(step, half)         which eights of the warp's columns a step multiplies
 //   total(even, odd, ones, ...)  a group's sum, from those of its even steps, its odd steps, and its bare inputs
 //   SCALES                       how many scales a group's scale word holds
+//   CHAINS                       2, or 1 if all steps count as even
 //   RESTORE                      the factor that is left over
 #pragma once
 
@@ -32,6 +33,7 @@ template <>
 struct Format<Coding::PLAIN> {
   static constexpr int BITS = 16;
   static constexpr int SCALES = 1;
+  static constexpr int CHAINS = 2;
 
   static DEVICE constexpr int eight_of(int step, int half) { return 2 * step + half; }
   static DEVICE u32 unpack(u32 word, int eight) { return word; }
@@ -65,30 +67,31 @@ struct Format<Coding::INT4> : Format<Coding::PLAIN> {
 
   static DEVICE float total(float even, float odd, float ones, u32 scale_word, int, float sum) {
     constexpr float WHOLE = 0x1p23f;  // a float whose last place is worth 1
-    const float minus_zero = WHOLE - as_float(as_bits(WHOLE) | scale_word % 16);
-    return fmaf(fmaf(ones, minus_zero, fmaf(odd, 1.0f / 16, even)), as_float(scale_word & ~15u), sum);
+    const u32 scale = scale_word & ~15u;
+    const float minus_zero = WHOLE - as_float(as_bits(WHOLE) | (scale_word ^ scale));
+    return fmaf(fmaf(ones, minus_zero, fmaf(odd, 1.0f / 16, even)), as_float(scale), sum);
   }
 };
 
-// E2M1: a sign, then three bits that go where the exponent meets the mantissa. The scale word is four bare exponents,
-// for 32 columns each.
+// E2M1: a sign, then three bits that go where the exponent meets the mantissa. Three codes of each 16 bits lie as BF16
+// wants them, three places apart. The fourth fills the gaps, and one product moves its bits to their places. The scale
+// word is four bare exponents, for 32 columns each.
 template <>
 struct Format<Coding::MXFP4> : Format<Coding::PLAIN> {
   static constexpr int BITS = 4;
   static constexpr int SCALES = 4;
+  static constexpr int CHAINS = 1;
   static constexpr float RESTORE = power_of_two(EXPONENT_BIAS - 1 - INPUT_EXPONENT);
 
   static DEVICE u32 unpack(u32 word, int eight) {
-    constexpr int SHIFT = Half::MANTISSA_BITS - 1;
-    const int place = eight % 2 * 4;
-    const u32 codes = word >> eight / 2 * 8 & 0x000f000f << place;
-    const u32 signs = SHIFT + 3 < 12 ? codes : codes & 0x00080008 << place;  // in FP16 the two copies would overlap
-    const u32 sizes = SHIFT + 3 < 12 ? codes : codes & 0x00070007 << place;
-    return ((signs << (12 - place)) + (sizes << (SHIFT - place))) & (0x8000 | 7 << SHIFT) * 0x10001u;
+    constexpr u32 SIGNS = 0x80008000;
+    constexpr u32 SIZES = 0x01c001c0;
+    const u32 placed = eight < 3 ? word << 3 * eight : (word >> 10 & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
+    return (placed & SIGNS) | (placed & SIZES) << (Half::MANTISSA_BITS - 7);
   }
 
-  static DEVICE float total(float even, float odd, float, u32 scale_word, int which, float sum) {
-    return fmaf(even + odd, as_float((scale_word >> 8 * which & 0xff) << 23), sum);
+  static DEVICE float total(float even, float, float, u32 scale_word, int which, float sum) {
+    return fmaf(even, as_float((scale_word >> 8 * which & 0xff) << 23), sum);
   }
 };
 

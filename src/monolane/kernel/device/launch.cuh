@@ -101,11 +101,11 @@ struct Launch {
   Mail* mail;         // zeroed for each launch
   float* candidates;  // the sampler's, -infinity where no token stands
   u64* signals;       // in host memory
-  u64* profile;       // [block][phase][wait or work], in cycles
+  u64* profile;       // [block][phase][wait or work], in ns
   u64 timeout_ns;     // for one pass
   u64 mask_patience_ns;
-  u32 record_tag;     // differs from that of earlier launches, so the host need not clear the records
-  u32 cycles_per_kb;  // the least time between one SM's copies. It changes no result
+  u32 record_tag;  // differs from that of earlier launches, so the host need not clear the records
+  u32 ns_per_mb;   // the least time between one SM's copies. It changes no result
   int job_count;
   int column_bits;  // job j has the columns whose index, shifted right by this, is j
   Job jobs[COLUMNS];

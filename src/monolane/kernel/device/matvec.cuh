@@ -56,16 +56,18 @@ class Matvec {
       ROLLED for (int window = 0; window < T::CHUNKS; window += T::WINDOW_CHUNKS) {
         const float more_squares = ONE_WINDOW ? 0 : gather(window);
         if (!ONE_WINDOW && first == 0) squares += more_squares;
-        ROLLED for (int tile = 0; tile < count; ++tile) keep(self, batch, tile, window, multiply(self, x, window));
+        ROLLED for (int tile = 0; tile < count; tile += T::TEAMS) {
+          keep(self, batch, tile, window, multiply(self, x, window, T::teams_at(tile, count)));
+        }
       }
       if (P.norm != ABSENT && self.lane % 4 == 0 && self.lane / 4 < WIDTH)
         batch.squares[self.lane / 4][self.warp] = squares;
       sync_consumers();
 
-      UNROLL for (Output& output : outputs) {
-        if (is_idle(output, self.lane, first + count)) continue;
-        output.value += total(batch, output);
-        finish(output);
+      UNROLL for (int i = 0; i < OUTPUTS; ++i) {
+        if (first_tile(self, i) >= count) break;
+        outputs[i].value += total(batch, min(first_tile(self, i) + self.lane / TILE_ROWS, BATCH_TILES - 1), outputs[i]);
+        finish(outputs[i]);
       }
       if (WIDTH > 1) sync_consumers();  // there is room for only one wide batch
     }
@@ -75,6 +77,9 @@ class Matvec {
  private:
   // A batch's rows are shared out with a warp for each few tiles, or in a wide pass with a warp for each column.
   static constexpr int WARP_TILES = LANES / TILE_ROWS;
+  // Teams have one chunk a tile, so the stream does not show where their batches end.
+  static constexpr int BATCH_TILES =
+      smaller(BATCH_TURNS * T::TEAMS, WIDTH == 1 ? WARPS * WARP_TILES : larger(BATCH_TURNS, T::TEAMS));
   static constexpr int OUTPUTS = WIDTH == 1 ? 1 : BATCH_TILES / WARP_TILES;
 
   static DEVICE Batch<WIDTH>& next_batch(Consumer& self) {
@@ -85,28 +90,26 @@ class Matvec {
     }
   }
 
+  static DEVICE int first_tile(const Consumer& self, int output) {
+    return WARP_TILES * (WIDTH == 1 ? self.warp : output);
+  }
+
   // A row starts from its bias, which has the whole product's time to load.
   template <class Bias>
   static DEVICE Output begin_output(const Consumer& self, Bias bias, int first, int count, int i) {
     const int column = WIDTH == 1 ? 0 : self.warp;
-    const int tile = WARP_TILES * (WIDTH == 1 ? self.warp : i) + self.lane / TILE_ROWS;
+    const int tile = first_tile(self, i) + self.lane / TILE_ROWS;
     const int row_in_tile = self.lane % TILE_ROWS;
-    const int row = ((first + tile) * SMS + sm_index()) * P.tile_rows + row_in_tile;
+    const int row = ((first + tile) * SMS + T::seat()) * P.tile_rows + row_in_tile;
     const bool exists = tile < count && row_in_tile < P.tile_rows && row < P.rows && self.is_live<WIDTH>(column);
     return {exists, column, row, (first + tile) * TILE_ROWS + row_in_tile, exists ? bias(row) : 0};
   }
 
-  // Whether all of the warp's tiles lie past the batch's end.
-  static DEVICE bool is_idle(const Output& output, int lane, int end_tile) {
-    return output.local - lane >= end_tile * TILE_ROWS;
-  }
-
-  static DEVICE float total(const Batch<WIDTH>& batch, const Output& output) {
-    const u32 local = output.local;
+  static DEVICE float total(const Batch<WIDTH>& batch, int tile, const Output& output) {
     float sum = 0;
     float squares = 0;
-    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-      sum += batch.sums[local / TILE_ROWS % BATCH_TILES][warp][output.column][local % TILE_ROWS];
+    UNROLL for (int warp = 0; warp < T::TEAM_WARPS; ++warp) {
+      sum += batch.sums[tile * T::TEAM_WARPS + warp][output.column][u32(output.local) % TILE_ROWS];
       if (P.norm != ABSENT) squares += batch.squares[output.column][warp];
     }
     // The norm's factor is the same for every input, so it can wait until here, where it delays nothing.
@@ -117,7 +120,7 @@ class Matvec {
     UNROLL for (int i = 0; i < LANE_SUMS; ++i) {
       const int column = self.lane % 4 * 2 + i % 2;
       if (WIDTH == 1 && (i % 2 > 0 || column > 0)) continue;
-      float& kept = batch.sums[tile][self.warp][WIDTH == 1 ? 0 : column][self.lane / 4 + i / 2 * 8];
+      float& kept = batch.sums[tile * T::TEAM_WARPS + self.warp][WIDTH == 1 ? 0 : column][self.lane / 4 + i / 2 * 8];
       kept = window == 0 ? sums.at[i] : kept + sums.at[i];
     }
   }
@@ -132,12 +135,12 @@ class Matvec {
     return run / T::GROUP_RUNS * T::GROUP_BYTES + run % T::GROUP_RUNS * T::RUN_STRIDE;
   }
 
-  static DEVICE Codes load(const Consumer& self, const u8* chunk, u32 first_column) {
+  static DEVICE Codes load(const Consumer& self, const u8* mine, u32 first_column) {
+    constexpr int SHORTEST_SHARE = (T::STORED_COLUMNS - 1) % T::WARP_COLUMNS + 1;
     const auto stored = [&](int run) {
-      return T::STORED_COLUMNS % T::CHUNK_COLUMNS == 0 || first_column + run * T::RUN_COLUMNS < T::STORED_COLUMNS;
+      return run * T::RUN_COLUMNS < SHORTEST_SHARE || first_column + run * T::RUN_COLUMNS < T::STORED_COLUMNS;
     };
     const auto clamped = [](int row) { return min(row, P.tile_rows - 1); };  // a short tile repeats its last row
-    const u8* mine = chunk + self.warp * (T::WARP_GROUPS * T::GROUP_BYTES);
     Codes codes;
     UNROLL for (int run = 0; run < T::WARP_RUNS; run += 2) {
       if (!stored(run)) break;
@@ -167,18 +170,24 @@ class Matvec {
     return tile;
   }
 
-  // The warp's share of one tile's product over one window.
-  static DEVICE Sums multiply(Consumer& self, const Inputs<P>& x, int window) {
+  // The warp's share of its team's tile's product over one window. Only the first `teams` have a tile.
+  static DEVICE Sums multiply(Consumer& self, const Inputs<P>& x, int window, u32 teams) {
+    const u32 team = u32(self.warp) / T::TEAM_WARPS;
+    const u32 share_offset = u32(self.warp) % T::TEAM_WARPS * (T::WARP_GROUPS * T::GROUP_BYTES);
     Sums chains[2] = {};  // two hide each other's latency
     Sums sums = {};
     UNROLL for (int chunk = 0; chunk < T::WINDOW_CHUNKS; ++chunk) {
       if (!T::is_stored(T::column_of(window + chunk, 0, 0))) break;
       const u32 first_column = T::column_of(window + chunk, self.warp, 0);
-      const Codes codes = load(self, take_chunk(self, T::bytes_of(window + chunk)), first_column);
+      const u8* mine = take_chunk(self, teams * T::bytes_of(window + chunk)) + team * T::TILE_BYTES + share_offset;
+      if (team >= teams || (T::STORED_COLUMNS % T::CHUNK_COLUMNS != 0 && first_column >= T::STORED_COLUMNS)) {
+        release_chunk(self);
+        break;
+      }
+      const Codes codes = load(self, mine, first_column);
       release_chunk(self);
-      if (T::STORED_COLUMNS % T::CHUNK_COLUMNS != 0 && first_column >= T::STORED_COLUMNS) break;
       UNROLL for (int step = 0; step < T::WARP_STEPS; ++step) {
-        Half::accumulate(chains[step % 2], unpack(codes, step), x[chunk * T::WARP_STEPS + step]);
+        Half::accumulate(chains[step % F::CHAINS], unpack(codes, step), x[chunk * T::WARP_STEPS + step]);
         if constexpr (T::SCALED) {
           constexpr int SCALE_STEPS = T::GROUP_STEPS / F::SCALES;
           if ((step + 1) % SCALE_STEPS != 0) continue;

@@ -36,14 +36,12 @@ struct Mlp {
 
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
-    Mail& mail = self.mail();
-    const u32 before = self.round++;
-    Matvec<S.gate_up, WIDTH>::run(self, Phase::GATE_UP, weights, mail.residual, before, [&](Output output) {
+    ++self.round;
+    read_residual<S.gate_up, WIDTH, S.mix>(self, Phase::GATE_UP, weights, [&](Output output) {
       send_gated<WIDTH>(self, output, u32(output.row) / TILE_ROWS * 8,
                         [](float gate, float up) { return swish(gate) * up; });
     });
-    add_delayed<WIDTH, S.mix>(self);
-    Matvec<S.down, WIDTH>::run(self, Phase::DOWN, weights, mail.gated, self.round,
+    Matvec<S.down, WIDTH>::run(self, Phase::DOWN, weights, self.mail().gated, self.round,
                                [&](Output output) { add_to_residual<WIDTH, S.mix>(self, Phase::DOWN, output); });
   }
 };

@@ -16,6 +16,13 @@ constexpr int HEAD_RUNS = HEAD_DIM / 8;
 constexpr int BLOCK_BYTES = 2 * HEAD_RUNS * BLOCK_TOKENS * RUN_BYTES;
 static_assert(PAGE_BLOCKS * BLOCK_BYTES <= MAX_CHUNK_BYTES, "this card has too little shared memory for the model");
 
+// Every warp must pass every chunk, even one with no block for it. So where there is room, a chunk has several pages.
+constexpr int CHUNK_BLOCKS = [] {
+  int blocks = PAGE_BLOCKS;
+  while (blocks < WARPS && 2 * blocks * BLOCK_BYTES <= RING_BYTES / 4) blocks *= 2;
+  return blocks;
+}();
+
 constexpr int NO_WINDOW = 1 << 30;
 
 DEVICE u8* page_address(const Launch& launch, int job, int layer, u32 page, int head) {
@@ -29,6 +36,8 @@ struct Reach {
   int job;
   u32 window;
   Stretch stretch;
+
+  static constexpr u32 OTHERS = larger(SPLITS - 1, 1);  // than split 0
 
   DEVICE u32 first_page() const {
     return window == NO_WINDOW ? 0 : max(0, int(stretch.position + 1 - window)) / PAGE_TOKENS;
@@ -47,21 +56,21 @@ struct Reach {
   }
 
   DEVICE u32 split_of(u32 position) const {
-    constexpr int OTHERS = SPLITS > 1 ? SPLITS - 1 : 1;
     const u32 page = position / PAGE_TOKENS;
     if (is_short() || page < LEAD_PAGES) return 0;
     return page >= LEAD_PAGES * SPLITS ? page % SPLITS : 1 + (page - LEAD_PAGES) % OTHERS;
   }
 
-  DEVICE u32 first_ordinal(u32 split) const {
-    if (is_short()) return first_page();
-    u32 ordinal = first_page() < LEAD_PAGES * SPLITS ? 0 : first_page() / SPLITS;
-    while (page_of(split, ordinal) < first_page()) ++ordinal;
-    return ordinal;
+  // How many of the split's pages lie below this one.
+  DEVICE u32 pages_below(u32 split, u32 page) const {
+    if (is_short()) return split == 0 ? page : 0;
+    if (page >= LEAD_PAGES * SPLITS) return (page + SPLITS - 1 - split) / SPLITS;
+    if (split == 0) return min(page, u32(LEAD_PAGES));
+    return page < LEAD_PAGES ? 0 : (page - LEAD_PAGES + OTHERS - split) / OTHERS;
   }
 
   DEVICE bool has(u32 split) const {
-    return is_short() ? split == 0 : page_of(split, first_ordinal(split)) <= last() / PAGE_TOKENS;
+    return pages_below(split, last() / PAGE_TOKENS + 1) > pages_below(split, first_page());
   }
 
   // Whether the split has one of the pass's own positions. They lie in two pages at most.
@@ -79,13 +88,18 @@ struct Reach {
     }
   }
 
-  // Calls `visit(page, ordinal, blocks in use)` for the split's pages.
+  // Calls `visit(first, count)` for each chunk of the split's blocks, which are numbered from its first page on.
   template <class Visit>
-  DEVICE void for_each_page(u32 split, Visit visit) const {
-    ROLLED for (u32 ordinal = first_ordinal(split); page_of(split, ordinal) <= last() / PAGE_TOKENS; ++ordinal) {
-      const u32 page = page_of(split, ordinal);
-      visit(page, ordinal, min(u32(PAGE_BLOCKS), last() / BLOCK_TOKENS + 1 - page * PAGE_BLOCKS));
+  DEVICE void for_each_chunk(u32 split, Visit visit) const {
+    const u32 in_last_page = split_of(last()) == split ? last() % PAGE_TOKENS / BLOCK_TOKENS + 1 : 0;
+    const u32 end = pages_below(split, last() / PAGE_TOKENS) * PAGE_BLOCKS + in_last_page;
+    ROLLED for (u32 first = pages_below(split, first_page()) * PAGE_BLOCKS; first < end; first += CHUNK_BLOCKS) {
+      visit(first, min(u32(CHUNK_BLOCKS), end - first));
     }
+  }
+
+  DEVICE u32 start_of(u32 split, u32 block) const {
+    return page_of(split, block / PAGE_BLOCKS) * PAGE_TOKENS + block % PAGE_BLOCKS * BLOCK_TOKENS;
   }
 };
 

@@ -2,7 +2,8 @@
 //
 // It is cut into tiles of up to 16 rows, dealt to the SMs in turn. A tile is a row of groups, and a group is
 // [run][row][16 bytes], then a scale for each row if it is quantised. A tile streams in chunks of about 16 KB, of which
-// each warp multiplies a share: so a warp needs only those inputs, and starts without a block barrier.
+// each warp multiplies a share: so a warp needs only those inputs, and starts without a block barrier. Tiles with too
+// few columns for eight warps go several to a chunk, each to a team of warps.
 #pragma once
 
 #include "formats.cuh"
@@ -21,7 +22,8 @@ struct Projection {
   long long bias = ABSENT;
   long long norm = ABSENT;  // the gains of an RMSNorm on the input
   float eps = 0;
-  int parts = 1;  // matrices of these `columns` that stand side by side, each padded to whole groups
+  int parts = 1;           // matrices of these `columns` that stand side by side, each padded to whole groups
+  bool backwards = false;  // the deal starts at the last SM, which has the fewest tiles of other matrices
 };
 
 template <Projection P>
@@ -40,22 +42,34 @@ struct Tiling {
   // Where there is room, a tile of up to a chunk and a half goes as one chunk, or half the warps would have twice the
   // work of the others.
   static constexpr int RUNS_AT_A_TIME = GROUP_RUNS > 4 ? GROUP_RUNS : 4;
-  static constexpr int EVEN_SHARE = ceil_div(STORED_COLUMNS / RUN_COLUMNS, WARPS* RUNS_AT_A_TIME) * RUNS_AT_A_TIME;
-  static constexpr int WARP_RUNS = EVEN_SHARE <= (MANY_REGISTERS && !SMALL_SHARED ? 12 : 8) ? EVEN_SHARE : 8;
+  static constexpr int MOST_RUNS = (MANY_REGISTERS && !SMALL_SHARED ? 12 : 8) / RUNS_AT_A_TIME * RUNS_AT_A_TIME;
+  static constexpr int STORED_RUNS = STORED_COLUMNS / RUN_COLUMNS;
+  static constexpr int MOST_TILES = ceil_div(ceil_div(P.rows, P.tile_rows), SMS);  // on one SM
+  static constexpr int NEEDED_WARPS = next_power_of_two(ceil_div(STORED_RUNS, MOST_RUNS));
+  static constexpr int TEAMS = smaller(ceil_div(WARPS, NEEDED_WARPS), next_power_of_two(MOST_TILES));
+  static constexpr int TEAM_WARPS = WARPS / TEAMS;
+  static constexpr int EVEN_SHARE = ceil_div(STORED_RUNS, TEAM_WARPS* RUNS_AT_A_TIME) * RUNS_AT_A_TIME;
+  static constexpr int WARP_RUNS = EVEN_SHARE <= MOST_RUNS ? EVEN_SHARE : 8;
   static constexpr int WARP_COLUMNS = WARP_RUNS * RUN_COLUMNS;
   static constexpr int WARP_STEPS = WARP_COLUMNS / STEP_COLUMNS;
   static constexpr int WARP_GROUPS = WARP_COLUMNS / P.group;
-  static constexpr int CHUNK_COLUMNS = WARPS * WARP_COLUMNS;
-  static constexpr int CHUNK_BYTES = WARPS * WARP_GROUPS * GROUP_BYTES;
+  static constexpr int CHUNK_COLUMNS = TEAM_WARPS * WARP_COLUMNS;
+  static constexpr int CHUNK_BYTES = TEAM_WARPS * WARP_GROUPS * GROUP_BYTES;  // of each of its tiles
   static constexpr int CHUNKS = ceil_div(STORED_COLUMNS, CHUNK_COLUMNS);
   static_assert(GROUP_BYTES % RUN_BYTES == 0);
-  static_assert(CHUNK_BYTES <= MAX_CHUNK_BYTES, "this card has too little shared memory for the model");
+  static_assert(TEAMS * CHUNK_BYTES <= MAX_CHUNK_BYTES, "this card has too little shared memory for the model");
 
   // A window is the chunks whose inputs fit in the registers together.
   static constexpr int WINDOW_CHUNKS = smaller(CHUNKS, WINDOW_STEPS / WARP_STEPS);
   static constexpr int STEPS = WINDOW_CHUNKS * WARP_STEPS;
 
-  static DEVICE int local_tiles(int sm = sm_index()) { return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - sm) / SMS; }
+  // This SM's place in the deal.
+  static DEVICE int seat() { return P.backwards ? SMS - 1 - sm_index() : sm_index(); }
+
+  static DEVICE int local_tiles(int sm = seat()) { return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - sm) / SMS; }
+
+  // How many teams have a tile in the chunk that starts with this one.
+  static DEVICE int teams_at(int tile, int tiles) { return TEAMS == 1 ? 1 : min(TEAMS, tiles - tile); }
 
   static DEVICE u32 bytes_of(int chunk) {
     return TILE_BYTES % CHUNK_BYTES == 0 || chunk + 1 < CHUNKS ? CHUNK_BYTES : TILE_BYTES % CHUNK_BYTES;
@@ -63,7 +77,8 @@ struct Tiling {
 
   // The first column of one of a warp's steps in the window that starts at chunk `window`.
   static DEVICE u32 column_of(int window, int warp, u32 step) {
-    return (window + step / WARP_STEPS) * CHUNK_COLUMNS + warp * WARP_COLUMNS + step % WARP_STEPS * STEP_COLUMNS;
+    const u32 share = u32(warp) % TEAM_WARPS * WARP_COLUMNS;
+    return (window + step / WARP_STEPS) * CHUNK_COLUMNS + share + step % WARP_STEPS * STEP_COLUMNS;
   }
 
   // Whether the matrix reaches this far, and whether there is an input for it. The compiler drops both tests for a
@@ -76,17 +91,26 @@ struct Tiling {
     return is_stored(column) && (P.columns == PART_COLUMNS || column % PART_COLUMNS < P.columns);
   }
 
-  // Calls `visit(tile, offset in it, bytes)` for this SM's chunks, in the order in which they are multiplied.
-  template <class Visit>
-  static DEVICE void for_each_chunk(Visit visit) {
-    const int sm = opaque_uniform(sm_index());  // or every projection's addresses would hold registers throughout
+  // Lists this SM's chunks, in the order in which they are multiplied. `fetch(copy, tile, offset, bytes)` calls
+  // `copy(offset, from, bytes)` for each piece of those bytes of a tile.
+  template <class Reader, class Fetch>
+  static DEVICE void stream_from(Reader& reader, Fetch fetch) {
+    const int sm = opaque_uniform(seat());  // or every projection's addresses would hold registers throughout
     const int tiles = local_tiles(sm);
-    ROLLED for (int first = 0; first < tiles; first += BATCH_TILES) {
+    const auto list = [&](int first, int chunk) {
+      const u32 bytes = bytes_of(chunk);
+      const u32 offset = chunk * CHUNK_BYTES;
+      reader.chunk_in_parts(teams_at(first, tiles) * bytes, [&](auto copy) {
+        ROLLED for (int team = 0; team < teams_at(first, tiles); ++team) {
+          const auto to_team = [&](u32 at, const u8* from, u32 some) { copy(team * bytes + at - offset, from, some); };
+          fetch(to_team, u32((first + team) * SMS + sm), offset, bytes);
+        }
+      });
+    };
+    ROLLED for (int first = 0; first < tiles; first += BATCH_TURNS * TEAMS) {
       ROLLED for (int window = 0; window < CHUNKS; window += WINDOW_CHUNKS) {
-        ROLLED for (int tile = first; tile < min(tiles, first + BATCH_TILES); ++tile) {
-          ROLLED for (int chunk = window; chunk < min(CHUNKS, window + WINDOW_CHUNKS); ++chunk) {
-            visit(u32(tile * SMS + sm), u32(chunk * CHUNK_BYTES), bytes_of(chunk));
-          }
+        ROLLED for (int tile = first; tile < min(tiles, first + BATCH_TURNS * TEAMS); tile += TEAMS) {
+          ROLLED for (int chunk = window; chunk < min(CHUNKS, window + WINDOW_CHUNKS); ++chunk) list(tile, chunk);
         }
       }
     }
@@ -94,8 +118,8 @@ struct Tiling {
 
   template <class Reader>
   static DEVICE void stream(Reader& reader, const u8* weights) {
-    for_each_chunk([&](u32 tile, u32 offset, u32 bytes) {
-      reader.chunk(weights + P.weights + tile * TILE_BYTES + offset, bytes);
+    stream_from(reader, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+      copy(offset, weights + P.weights + tile * TILE_BYTES + offset, bytes);
     });
   }
 };

@@ -32,19 +32,38 @@ DEVICE u32 residual_row(u32 local) {
 
 DEVICE bool holds_row(u32 local) { return local % TILE_ROWS < RESIDUAL_TILE_ROWS && residual_row(local) < HIDDEN; }
 
-// A block calls this where it would wait for its last product's input anyway. The outputs were sent long ago.
-template <int WIDTH, Mix M>
-DEVICE void add_delayed(Consumer& self) {
-  constexpr BlockRange DELAYED = M.delayed;
-  if (!DELAYED.has(self)) return;
-  sync_consumers();  // the last block's rows have all been added
-  ROLLED for (u32 i = 2 * self.thread(); i < WIDTH * LOCAL_ROWS; i += 2 * CONSUMERS) {
-    const u32 column = i / LOCAL_ROWS;
-    const u32 local = i % LOCAL_ROWS;
-    if (!holds_row(local) || !self.is_live<WIDTH>(column)) continue;
-    const Pack<float, 2> others = Outputs{self.launch, self.round - DELAY}.sum(true, column, residual_row(local), {});
-    UNROLL for (int k = 0; k < 2; ++k) shared().residual[column][local + k] += others.at[k];
+// The last warps take the first pairs, since the first warps finish the products.
+DEVICE u32 first_pair(const Consumer& self) { return 2 * (WARPS - 1 - self.warp) * LANES; }
+
+// Whole warps call `visit(exists, column, local)` for each pair of the SM's rows in each column.
+template <int WIDTH, class Visit>
+DEVICE void for_each_pair(const Consumer& self, Visit visit) {
+  ROLLED for (u32 first = first_pair(self); first < WIDTH * LOCAL_ROWS; first += 2 * CONSUMERS) {
+    const u32 column = WIDTH == 1 ? 0 : (first + 2 * self.lane) / LOCAL_ROWS;
+    const u32 local = first + 2 * self.lane - column * LOCAL_ROWS;
+    visit(column < WIDTH && self.is_live<WIDTH>(column) && holds_row(local), column, local);
   }
+}
+
+// A block's first product, of the residual. After it come the other shards' delayed outputs, if there are any. Those
+// were sent long ago, so where the registers allow, they are fetched while the product runs.
+template <Projection P, int WIDTH, Mix M, class Finish>
+DEVICE void read_residual(Consumer& self, Phase phase, const u8* weights, Finish finish) {
+  constexpr BlockRange DELAYED = M.delayed;
+  constexpr bool EARLY = WIDTH == 1 && MANY_REGISTERS && LOCAL_ROWS <= 2 * CONSUMERS;
+  const Outputs outputs{self.launch, self.round - DELAY};
+  Peeked<SHARDS> early;
+  if (EARLY && first_pair(self) < LOCAL_ROWS && DELAYED.has(self)) {
+    const u32 local = first_pair(self) + 2 * self.lane;
+    early = peek_ahead<SHARDS>(outputs.polls(holds_row(local), 0, residual_row(local)));
+  }
+  Matvec<P, WIDTH>::run(self, phase, weights, self.mail().residual, self.round - 1, finish);
+  if (!DELAYED.has(self)) return;
+  if (Tiling<P>::local_tiles() == 0) sync_consumers();  // in place of the product's: the last block's rows are added
+  for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
+    const Pack<float, 2> others = outputs.sum(exists, column, residual_row(local), {}, early);
+    UNROLL for (int k = 0; k < 2 && exists; ++k) shared().residual[column][local + k] += others.at[k];
+  });
   self.mark_wait(Phase::SHARDS);
 }
 

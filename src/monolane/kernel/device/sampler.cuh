@@ -100,11 +100,12 @@ DEVICE u32 apply_mask(Consumer& self, const u64* mask, u32 tag) {
   const Launch& launch = self.launch;
   const u64 deadline_ns = clock_ns() + launch.mask_patience_ns;
   bool late = false;
-  ROLLED for (int tile = self.lane; tile < LOCAL_TILES; tile += LANES) {
-    u64 word;
+  ROLLED for (int first = 0; first < LOCAL_TILES; first += LANES) {
+    const int tile = min(first + self.lane, LOCAL_TILES - 1);  // spare lanes repeat the last one's work
+    u64 word = 0;
     wait_until(Wait::MASK, [&] {
-      word = peek_system(mask + global_sm(launch) * LOCAL_TILES + tile);
-      return tag_of(word) == tag || clock_ns() > deadline_ns;
+      if (tag_of(word) != tag) word = peek_system(mask + global_sm(launch) * LOCAL_TILES + tile);
+      return all_ready(tag_of(word) == tag || clock_ns() > deadline_ns);
     });
     late |= tag_of(word) != tag;
     UNROLL for (int row = 0; row < TILE_ROWS; ++row) {

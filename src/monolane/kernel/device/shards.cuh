@@ -50,14 +50,18 @@ struct Outputs {
                    [&](Inbox& inbox) { return &inbox.outputs[slot][column][shard][row]; });
   }
 
-  // Waits for the other shards' `row`, which is even, and the next. All shards add in the same order, with `own` in
-  // its place, and so get the same bits.
-  DEVICE Pack<float, 2> sum(bool wanted, int column, u32 row, Pack<float, 2> own) const {
+  // For the other shards' `row`, which is even, and the next.
+  DEVICE auto polls(bool wanted, int column, u32 row) const {
     const int mine = shard_index(launch);
     const u64* words = &own_inbox(launch).outputs[slot][column][0][0] + row;
+    return [=](int shard) { return InboxPoll{wanted && shard != mine, words + shard * HIDDEN}; };
+  }
+
+  // Waits for those. All shards add in the same order, with `own` in its place, and so get the same bits.
+  DEVICE Pack<float, 2> sum(bool wanted, int column, u32 row, Pack<float, 2> own, Peeked<SHARDS> early = {}) const {
+    const int mine = shard_index(launch);
     Pack<u32, 2> theirs[SHARDS];
-    receive(Wait::OUTPUTS, round, theirs,
-            [&](int shard) { return InboxPoll{wanted && shard != mine, words + shard * HIDDEN}; });
+    receive(Wait::OUTPUTS, round, theirs, polls(wanted, column, row), early);
     Pack<float, 2> sums = {};
     UNROLL for (int shard = 0; shard < SHARDS; ++shard) {
       UNROLL for (int i = 0; i < 2; ++i) sums.at[i] += shard == mine ? own.at[i] : as_float(theirs[shard].at[i]);

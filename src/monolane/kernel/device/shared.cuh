@@ -25,16 +25,17 @@ static_assert(WARPS == COLUMNS, "where each column needs something done, a warp 
 
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+DEVICE constexpr int larger(int a, int b) { return a > b ? a : b; }
 DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two(ceil_div(n, 2)); }
 
 constexpr int TILE_ROWS = 16;     // of a tensor-core product
 constexpr int STEP_COLUMNS = 16;  // of the matrix that one such product covers
 constexpr int RUN_BYTES = 16;     // of one row: what a lane names when matrices are loaded
 constexpr int RING_SLOTS = 32;    // the most chunks that the ring holds; a power of two
-constexpr int BATCH_TILES = 4;    // tiles whose results are summed and sent on together
+constexpr int BATCH_TURNS = 4;    // tiles for each warp, whose results are sent on together. 2 and 12 were slower
 constexpr int LOCAL_ROWS = ceil_div(ceil_div(HIDDEN, RESIDUAL_TILE_ROWS), SMS) * TILE_ROWS;  // of the residual
 
-// Cards with bulk copies also let consumers take the producer's registers, and so have 224 in place of 168.
+// Cards with bulk copies also let consumers take the producer's registers, and so have 216 in place of 168.
 constexpr bool MANY_REGISTERS = BULK_COPIES;
 constexpr bool SMALL_SHARED = SHARED_BYTES < 128 << 10;
 
@@ -42,7 +43,7 @@ constexpr bool SMALL_SHARED = SHARED_BYTES < 128 << 10;
 constexpr int WINDOW_STEPS = MANY_REGISTERS ? 32 : 16;
 // The queries that go through a KV head's pages together: as many eights as leave their sums room in the registers.
 constexpr int FITTING_EIGHTS = (MANY_REGISTERS ? 96 : 32) / (HEAD_DIM / STEP_COLUMNS * LANE_SUMS);
-constexpr int SWEEP_QUERIES = 8 * smaller(smaller(GROUP, 4), FITTING_EIGHTS > 0 ? FITTING_EIGHTS : 1);
+constexpr int SWEEP_QUERIES = 8 * smaller(smaller(GROUP, 4), larger(FITTING_EIGHTS, 1));
 // Those whose sums the warps merge at a time. More would take shared memory from the ring.
 constexpr int MERGED_QUERIES = HEAD_DIM <= 64    ? 8
                                : HEAD_DIM <= 128 ? (GROUP > 4 && !SMALL_SHARED ? 8 : 4)
@@ -109,7 +110,7 @@ struct Recurrence {
 // Each warp's share of the results of a batch of tiles.
 template <int WIDTH>
 struct Batch {
-  float sums[BATCH_TILES][WARPS][WIDTH][TILE_ROWS];
+  float sums[BATCH_TURNS * WARPS][WIDTH][TILE_ROWS];  // tile by tile
   float squares[WIDTH][WARPS];
 };
 
@@ -137,7 +138,7 @@ struct Shared {
   Wait waits[THREADS / LANES];  // each warp's latest
   u32 consumers_done;
   u32 producer_done;
-  u64 cycles[int(Phase::COUNT)][2];
+  u64 phase_ns[int(Phase::COUNT)][2];
 };
 
 // The rest of shared memory is the ring.
@@ -164,6 +165,9 @@ struct RingCursor {
 };
 
 // The only way to wait. The time limit is kept by the watchdog, so that these loops stay a few instructions long.
+//
+// A consumer's lanes must leave a wait together, and the compiler must be able to prove it. Or it lets them part, and
+// from there on each shuffle may take a detour that costs a microsecond. tests/kernel/test_build.py checks this.
 template <class Ready>
 DEVICE void wait_until(Wait what, Ready ready) {
   while (!ready()) {

@@ -64,13 +64,13 @@ class Mixture {
 
   // Leaves the sums of `count` queries, from `first` on, for `merge_warps`.
   DEVICE void store(const Consumer& self, u32 first, u32 count) const {
+    const float totals[2] = {lanes_sum<4, LANES>(totals_[0]), lanes_sum<4, LANES>(totals_[1])};
     UNROLL for (int i = 0; i < 2; ++i) {
       const u32 slot = self.lane % 4 * 2 + i - first;
-      const float total = lanes_sum<4, LANES>(totals_[i]);
       if (slot >= count) continue;
       if (self.lane < 4) {
         shared().attention.peaks[self.warp][slot] = peaks_[i];
-        shared().attention.totals[self.warp][slot] = total;
+        shared().attention.totals[self.warp][slot] = totals[i];
       }
       UNROLL for (int step = 0; step < STEPS; ++step) {
         UNROLL for (int row = 0; row < LANE_ROWS; ++row) {

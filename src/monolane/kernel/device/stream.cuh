@@ -3,8 +3,8 @@
 //
 // Each block lists its chunks once, in a `stream` function. The producer walks that list to copy them, and at the end
 // the drain walks it to throw away what was copied for a pass that never came. Both have:
-//   chunk(from, bytes)   the next chunk
-//   begin_cache()        before a layer's pages or state; false if the kernel is leaving
+//   chunk_in_parts(bytes, parts)   the next chunk
+//   begin_cache()                  before a layer's pages or state; false if the kernel is leaving
 // The generated source includes stream_bulk.cuh or stream_plain.cuh, whichever has the card's Producer.
 #pragma once
 
@@ -86,7 +86,8 @@ struct Drain {
   static constexpr bool COPIES = false;
   Consumer& self;
 
-  DEVICE void chunk(const u8*, u32 bytes) {
+  template <class Parts>
+  DEVICE void chunk_in_parts(u32 bytes, Parts) {
     take_chunk(self, bytes);
     release_chunk(self);
   }

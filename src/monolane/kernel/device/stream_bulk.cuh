@@ -6,8 +6,8 @@
 namespace monolane {
 
 // Registers change hands between groups of four warps, which is all that two of the last four are there for.
-constexpr int CONSUMER_REGISTERS = 224;
-constexpr int PRODUCER_REGISTERS = 56;
+constexpr int CONSUMER_REGISTERS = 216;
+constexpr int PRODUCER_REGISTERS = 72;
 
 DEVICE void become_consumer() { claim_registers<CONSUMER_REGISTERS>(); }
 
@@ -51,17 +51,17 @@ class Producer : public RingWriter {
   }
 
  private:
-  // Spaces copies evenly, a little faster than memory can serve them. Bursts fill its queues, and exchanges then wait
-  // behind them.
+  // Spaces copies evenly: bursts fill the memory's queues, and exchanges then wait behind them. It goes by time, since
+  // the SM's clock falls by a tenth once the tensor cores are in use.
   DEVICE void keep_pace(u32 bytes) {
-    u32 now;
-    wait_until(Wait::PACE, [&] { return (now = clock_cycles()) - last_cycle_ >= gap_cycles_; });
-    last_cycle_ = now - min(now - last_cycle_ - gap_cycles_, gap_cycles_);  // at most one late copy is made up for
-    gap_cycles_ = bytes * launch.cycles_per_kb / 1024;
+    u32 now_ns;
+    wait_until(Wait::PACE, [&] { return (now_ns = clock_ns()) - last_ns_ >= gap_ns_; });
+    last_ns_ = now_ns - min(now_ns - last_ns_ - gap_ns_, gap_ns_);  // at most one late copy is made up for
+    gap_ns_ = u64(bytes) * launch.ns_per_mb >> 20;
   }
 
-  u32 last_cycle_ = 0;
-  u32 gap_cycles_ = 0;
+  u32 last_ns_ = 0;
+  u32 gap_ns_ = 0;
 };
 
 DEVICE void publish_barriers() { fence_before_copies(); }

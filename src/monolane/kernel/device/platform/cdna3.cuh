@@ -32,7 +32,8 @@ DEVICE int opaque_uniform(int value) { return __builtin_amdgcn_readfirstlane(opa
 
 // Opaque, or every shuffle's lane would be worked out once and hold a register for good.
 DEVICE int hardware_thread() { return u32(opaque(__builtin_amdgcn_workitem_id_x())) % 1024; }
-DEVICE int warp_index() { return __builtin_amdgcn_readfirstlane(hardware_thread() / LANES); }
+DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+DEVICE int warp_index() { return uniform(hardware_thread() / LANES); }
 DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 DEVICE u8* raw_shared_memory() {
@@ -51,10 +52,10 @@ DEVICE void sync_warp() {
 
 DEVICE u32 read_lane(u32 value, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, value); }
 DEVICE bool any_lane(bool value) { return __builtin_amdgcn_ballot_w64(value) != 0; }
+DEVICE bool all_ready(bool ready) { return !any_lane(!ready); }
 
 // Time
 
-DEVICE u32 clock_cycles() { return __builtin_amdgcn_s_memtime(); }
 DEVICE u64 clock_ns() { return 10 * __builtin_amdgcn_s_memrealtime(); }  // it counts at 100 MHz
 
 // Three waves share a SIMD, and one that spins would take the others' turns.

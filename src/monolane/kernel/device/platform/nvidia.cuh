@@ -17,8 +17,11 @@ namespace monolane {
 
 // Threads
 
+// A value that all lanes have. The compiler then knows that a branch on it keeps them together.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
 DEVICE int thread_index() { return threadIdx.x; }
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / LANES, 0); }  // the compiler then knows it is uniform
+DEVICE int warp_index() { return uniform(threadIdx.x / LANES); }
 DEVICE int memory_lane() { return threadIdx.x % LANES; }  // numbered so that neighbours' loads go together
 DEVICE int block_index() { return blockIdx.x; }
 
@@ -67,14 +70,12 @@ DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value,
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 DEVICE bool any_lane(bool value) { return __any_sync(~0u, value); }
 
+// For a wait of the whole warp. A lane that is ready stays so.
+DEVICE bool all_ready(bool ready) { return __all_sync(~0u, ready); }
+
 // Time
 
-DEVICE u32 clock_cycles() {
-  u32 now;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
-  return now;
-}
-
+// It moves in steps of 32 ns from Hopper on, and of about 1,000 before.
 DEVICE u64 clock_ns() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -36,6 +36,7 @@ void across_warp(Operands& mine, Each) {
 inline int hardware_thread() { return machine().warp->first_thread + machine().lane; }
 inline int warp_index() { return hardware_thread() / LANES; }
 inline int block_index() { return machine().warp->sm; }
+inline u32 uniform(u32 value) { return value; }
 inline int opaque(int value) { return value; }
 inline int opaque_uniform(int value) { return value; }
 inline void sync_all_waves() { machine().barrier(0, machine().block_threads()); }
@@ -67,10 +68,14 @@ inline bool any_lane(bool value) {
   return value;
 }
 
+inline bool all_ready(bool ready) {
+  if (ready) machine().together([](void* const*) {}, nullptr);
+  return ready;
+}
+
 // Time
 
 inline u64 clock_ns() { return machine().tick * sim::Machine::TICK_NS; }
-inline u32 clock_cycles() { return clock_ns(); }
 inline void relax(int what) { machine().suspend(what); }
 inline void sleep_ns(u32 ns) {}
 inline void trap() { machine().abort(sim::TRAPPED); }

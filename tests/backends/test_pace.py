@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from monolane.backends.pace import pace_ns_per_mb
+from monolane.bench.shapes import shape_folder
+from monolane.checkpoint.folder import Checkpoint
+from monolane.kernel.plan import Plan
+from monolane.kernel.target import Target
+from monolane.models import describe
+
+H200, H100 = 4.8e12, 3.35e12
+
+
+def plan_of(shape, quantization=None):
+    with shape_folder(shape, 128) as folder:
+        checkpoint = Checkpoint.open(folder, random_weights=True)
+        model = describe(checkpoint.quantized(quantization) if quantization else checkpoint)
+    return Plan.of(model, torch.bfloat16, Target(132, 227 << 10))
+
+
+def share(plan, bandwidth, *positions):
+    """Of the bandwidth, that all SMs together may ask for."""
+    return plan.blocks * 2**20 / (pace_ns_per_mb(plan, bandwidth, positions) * 1e-9) / bandwidth
+
+
+def test_only_layers_that_stream_quickly_leave_slack_for_their_exchanges():
+    assert share(plan_of("Laneformer-2B"), H200, 128) == pytest.approx(0.975, abs=1e-3)
+    assert share(plan_of("Laneformer-2B", "int4"), H200, 128) == pytest.approx(0.875, abs=1e-3)
+
+
+def test_slower_memory_a_long_context_or_neighbours_take_the_slack_away():
+    plan = plan_of("Qwen3-Coder-30B-A3B-FP8")
+    assert share(plan, H200, 128) < share(plan, H100, 128) < share(plan, H200, 32_768)
+    assert share(plan, H200, 16_384) < share(plan, H200, 16_384, 16_384)
+
+
+def test_a_card_of_unknown_bandwidth_has_no_limit():
+    assert pace_ns_per_mb(plan_of("Llama-3.2-1B"), None, [128]) == 0
