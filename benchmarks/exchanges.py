@@ -1,6 +1,7 @@
 """The time of one exchange inside a GPU that has bulk copies, with memory idle and under the stream of weights.
 
 With one rank, every SM gets a vector from all. With more, ranks that are groups of SMs do an all-reduce.
+The stream never pauses here. It has the pace of the shape in BF16, which saturates memory, and then that of INT4.
 
 python benchmarks/exchanges.py [SHAPE]
 """
@@ -8,6 +9,7 @@ python benchmarks/exchanges.py [SHAPE]
 import json
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -17,7 +19,7 @@ from monolane.backends.cuda import Gpu
 from monolane.backends.inboxes import Inboxes
 from monolane.backends.kernel_run import HostMemory
 from monolane.backends.machine import Machine
-from monolane.backends.pace import pace_ns_per_mb
+from monolane.backends.pace import choose_pace
 from monolane.backends.peers import ALONE
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
@@ -29,7 +31,7 @@ from monolane.progress import silent
 
 
 def exchange_us(
-    machine: Machine, model: Model, ranks: int, rounds: int = 100_000, repeats: int = 5, stream_bytes: int = 2 << 30
+    machine: Machine, model: Model, ranks: int, rounds: int = 20_000, repeats: int = 5, stream_bytes: int = 2 << 30
 ) -> dict[str, float]:
     """From the difference between a long launch and one of a single round, so that launching does not count."""
     info, plan = machine.info, Plan.of(model, torch.bfloat16, machine.info.target, ranks)
@@ -48,7 +50,7 @@ def exchange_us(
             mail=mail.zero_().data_ptr(),
             signals=host.signals.ctypes.data,
             timeout_ns=info.timeout_ns,
-            ns_per_mb=pace_ns_per_mb(plan, info.bandwidth_bytes_per_s, [0]),
+            pace=choose_pace(plan, info.bandwidth_bytes_per_s, [0]),
             jobs=(abi.Job(logits=results.data_ptr(), max_tokens=count),),
             inboxes=inboxes.for_next_launch(),
         )
@@ -69,10 +71,11 @@ def exchange_us(
 def main(shape: str = "Dense-2B") -> None:
     with shape_folder(shape, 128) as folder:
         checkpoint = Checkpoint.open(folder, random_weights=True)
-        model = describe(checkpoint)
+        models = {"bfloat16": describe(checkpoint), "int4": describe(checkpoint.quantized("int4"))}
     gpu = Gpu()
-    for ranks in (1, 2, 4, 8):
-        conditions = {"device": gpu.info.name, "values": checkpoint.config.hidden_size, "ranks": ranks}
+    for (precision, model), ranks in product(models.items(), (1, 2, 4, 8)):
+        values = checkpoint.config.hidden_size
+        conditions = {"device": gpu.info.name, "paced_as": precision, "values": values, "ranks": ranks}
         print(json.dumps(conditions | exchange_us(gpu, model, ranks)), flush=True)
 
 

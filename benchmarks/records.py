@@ -56,6 +56,9 @@ def bench(run: str, flags: list[str]) -> Iterator[dict[str, Any]]:
         words = [str(lane)] if run == LANE else run.split()
         app(["bench", *words, "--random-weights", "--json", *flags], standalone_mode=False)
     gc.collect()  # frees the model
+    if torch.cuda.is_available():  # so that the next run's `extra_gpu_bytes` is its own
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     for row in map(json.loads, printed.getvalue().splitlines()):
         yield row | {"model": LANE, "projection": True} if run == LANE else row
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from monolane.backends.pace import pace_ns_per_mb
+from monolane.backends.pace import choose_pace
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel.plan import Plan
@@ -20,7 +20,7 @@ def plan_of(shape, quantization=None):
 
 def share(plan, bandwidth, *positions):
     """Of the bandwidth, that all SMs together may ask for."""
-    return plan.blocks * 2**20 / (pace_ns_per_mb(plan, bandwidth, positions) * 1e-9) / bandwidth
+    return plan.blocks * 2**20 / (choose_pace(plan, bandwidth, positions).ns_per_mb * 1e-9) / bandwidth
 
 
 def test_only_layers_that_stream_quickly_leave_slack_for_their_exchanges():
@@ -35,4 +35,4 @@ def test_slower_memory_a_long_context_or_neighbours_take_the_slack_away():
 
 
 def test_a_card_of_unknown_bandwidth_has_no_limit():
-    assert pace_ns_per_mb(plan_of("Llama-3.2-1B"), None, [128]) == 0
+    assert choose_pace(plan_of("Llama-3.2-1B"), None, [128]).ns_per_mb == 0

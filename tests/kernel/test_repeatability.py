@@ -5,13 +5,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from monolane.kernel.abi import Pace
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import MACHINES, decode, finish, new_job, open_kernel, prefilled, random_tokens
 
 SAMPLING = Sampling(temperature=0.9, top_k=40, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3, seed=3)
 CONTEXT = 509  # the answer crosses into a new page and a second split
-PACES = (0, 30_000, 1_000_000)
+PACES = (Pace(0, 0), Pace(30_000, 10_000), Pace(1_000_000, 1_000_000))
 
 
 @pytest.fixture(scope="module", params=MACHINES)

@@ -18,7 +18,7 @@ from monolane.backends.loading import load_weights, local_shards
 from monolane.backends.machine import UNTRIED, WAY_OUT, Machine
 from monolane.backends.network import Network
 from monolane.backends.options import BackendOptions
-from monolane.backends.pace import pace_ns_per_mb
+from monolane.backends.pace import choose_pace
 from monolane.backends.peers import ALONE, Peers
 from monolane.backends.protocol import BackendInfo, Job, Slots, Token
 from monolane.backends.sim import Simulator
@@ -128,8 +128,8 @@ class KernelBackend:
     def decode(self, jobs: Sequence[Job]) -> KernelRun:
         return self._launch(self.network, jobs, self.speculates, self.machine.info.longest_run_s)
 
-    def pace(self, jobs: Sequence[Job]) -> int:
-        return pace_ns_per_mb(self.plan, self.machine.info.bandwidth_bytes_per_s, [len(job.tokens) for job in jobs])
+    def pace(self, jobs: Sequence[Job]) -> abi.Pace:
+        return choose_pace(self.plan, self.machine.info.bandwidth_bytes_per_s, [len(job.tokens) for job in jobs])
 
     def _launch(self, network: Network, jobs: Sequence[Job], drafts: bool, longest_s: float = math.inf) -> KernelRun:
         self.launches += 1
@@ -151,7 +151,7 @@ class KernelBackend:
             timeout_ns=self.machine.info.timeout_ns,
             mask_patience_ns=_MASK_PATIENCE_NS,
             record_tag=self.launches,
-            ns_per_mb=self.pace(jobs),
+            pace=self.pace(jobs),
             job_count=len(jobs),
             column_bits=column_bits,
             jobs=tuple(

@@ -69,6 +69,10 @@ class Job(ctypes.Structure):
     )
 
 
+class Pace(ctypes.Structure):
+    _fields_ = (("ns_per_mb", c_uint32), ("urgent_ns_per_mb", c_uint32))
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("weights", c_void_p),
@@ -82,7 +86,7 @@ class Launch(ctypes.Structure):
         ("timeout_ns", c_uint64),
         ("mask_patience_ns", c_uint64),
         ("record_tag", c_uint32),
-        ("ns_per_mb", c_uint32),
+        ("pace", Pace),
         ("job_count", c_int),
         ("column_bits", c_int),
         ("jobs", Job * COLUMNS),

@@ -72,6 +72,7 @@ struct Head {
 
   template <class Reader>
   static DEVICE bool stream(Reader& reader, const u8* weights) {
+    if constexpr (Reader::COPIES) reader.urgent = true;
     Tiling<S.table>::stream(reader, weights);
     return true;
   }

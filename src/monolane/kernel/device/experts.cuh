@@ -98,6 +98,7 @@ class Experts {
     if (!has_tiles()) return;
     const u32 live = live_columns(producer.launch);
     producer.await_routes();
+    producer.urgent = true;
     ROLLED for (int column = 0; live >> column != 0; ++column) {
       if (!(live >> column & 1)) continue;
       GateUp::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
@@ -105,6 +106,7 @@ class Experts {
         copy(offset, weights + S.gate_up.weights + stored * GateUp::TILE_BYTES + offset, bytes);
       });
     }
+    producer.urgent = false;
     ROLLED for (int column = 0; live >> column != 0; ++column) {
       if (!(live >> column & 1)) continue;
       Down::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {

@@ -89,6 +89,12 @@ struct Job {
   int stop_ids[MAX_STOP_IDS];
 };
 
+// The least time between one SM's copies. It changes no result.
+struct Pace {
+  u32 ns_per_mb;
+  u32 urgent_ns_per_mb;
+};
+
 struct Inbox;
 struct Mail;
 
@@ -105,7 +111,7 @@ struct Launch {
   u64 timeout_ns;     // for one pass
   u64 mask_patience_ns;
   u32 record_tag;  // differs from that of earlier launches, so the host need not clear the records
-  u32 ns_per_mb;   // the least time between one SM's copies. It changes no result
+  Pace pace;
   int job_count;
   int column_bits;  // job j has the columns whose index, shifted right by this, is j
   Job jobs[COLUMNS];

@@ -37,6 +37,7 @@ class RingWriter {
   const Launch& launch;
   int cache_layer = 0;
   int state_layer = 0;
+  bool urgent = false;  // everything waits for the next chunks, and no exchange would wait behind them
 
   DEVICE explicit RingWriter(const Launch& launch) : launch(launch) {}
 
@@ -71,6 +72,7 @@ class RingWriter {
   DEVICE void start_over() {
     ++passes_;
     cache_layer = state_layer = 0;
+    urgent = false;
   }
 
   RingCursor cursor_;

@@ -57,7 +57,7 @@ class Producer : public RingWriter {
     u32 now_ns;
     wait_until(Wait::PACE, [&] { return (now_ns = clock_ns()) - last_ns_ >= gap_ns_; });
     last_ns_ = now_ns - min(now_ns - last_ns_ - gap_ns_, gap_ns_);  // at most one late copy is made up for
-    gap_ns_ = u64(bytes) * launch.ns_per_mb >> 20;
+    gap_ns_ = u64(bytes) * (urgent ? launch.pace.urgent_ns_per_mb : launch.pace.ns_per_mb) >> 20;
   }
 
   u32 last_ns_ = 0;
