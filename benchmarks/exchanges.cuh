@@ -16,11 +16,15 @@ DEVICE void for_each_row(Visit visit) {
 // Each value becomes its mean over the shards.
 DEVICE void reduce(const Launch& launch, u32 round) {
   const Outputs outputs{launch, round};
-  for_each_row([&](u32 row, float& value) {
-    outputs.post(0, row, value);
-    const Pack<float, 2> sums = outputs.sum(true, 0, row & ~1, {value, value});
-    value = (row % 2 == 0 ? sums.at[0] : sums.at[1]) / SHARDS;
-  });
+  ROLLED for (u32 first = warp_index() * LANES; first < LOCAL_ROWS; first += CONSUMERS) {
+    const u32 local = first + thread_index() % LANES;
+    const u32 row = residual_row(local);
+    const bool exists = holds_row(local);
+    const float value = exists ? shared().residual[0][local] : 0;
+    if (exists) outputs.post(0, row, value);
+    const Pack<float, 2> sums = outputs.sum(exists, 0, row & ~1, {value, value});
+    if (exists) shared().residual[0][local] = (row % 2 == 0 ? sums.at[0] : sums.at[1]) / SHARDS;
+  }
 }
 
 // Every SM sends its rows of a vector, and reads all of it. A word that holds something else spoils the SM's values.
@@ -65,12 +69,13 @@ DEVICE void exchange_again_and_again(const Launch& launch) {
     publish_barriers();
   }
   sync_block<CONSUMERS>();
+  const bool exchanges = warp_index() < WARPS;
   if (thread_index() == WATCHDOG_THREAD) keep_watch(launch);
   if (thread_index() == CONSUMERS) {
     if (launch.weights) stream_until_done(launch);
     poke_shared(&s.producer_done, 1u);
   }
-  if (thread_index() >= CONSUMERS) return;
+  if (!exchanges) return;
 
   for_each_row([&](u32 row, float& value) { value = row + shard_index(launch); });
   ROLLED for (u32 round = 1; round <= launch.jobs[0].max_tokens; ++round) {
