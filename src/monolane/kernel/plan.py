@@ -88,6 +88,13 @@ class Plan:
     def weight_bytes(self) -> int:
         return self.stages[-1].start_bytes + self.stages[-1].size_bytes
 
+    @cached_property
+    def urgent_bytes(self) -> int:
+        """What a pass streams at the full pace: the head, and the gates and ups of experts, once they are chosen."""
+        roles = {Head: "table", Experts: "gate_up"}
+        urgent = [(stage, roles[type(stage.block)]) for stage in self.model.stages if type(stage.block) in roles]
+        return sum(stage.rows_read(role) * stage.row_bytes(role, self.dtype) for stage, role in urgent)
+
     def tile_rows(self, rows: int, *, packed: bool = False) -> int:
         """The tallest tile that leaves the busiest SM within 5% of the fewest rows it could have.
 
