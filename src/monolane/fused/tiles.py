@@ -87,11 +87,13 @@ def _unpack(
             steps = tl.where(codes & 0x7F == 0x7F, float("nan"), small.to(tl.float32) * 256.0)
             exact = steps * scale.to(tl.float32, bitcast=True)
         elif MXFP4:
-            # Likewise E2M1's mean 1/16384 as much. A run is one block of 32, and its scale is an FP32's exponent.
-            placed = tl.where(eight < 3, words << 3 * eight, (words >> 10 & 0x1B) * 0x4108)  # see formats.cuh
-            small = (placed & 0x8000 | (placed & 0x1C0) << 3).to(tl.uint16).to(tl.float16, bitcast=True)
+            # E2M1's bits go to the same fields of an FP32, as in formats.cuh, and there mean 2 ** -126 as much.
+            kept = words >> eight // 3 * 10 & tl.where(eight < 3, 0xFFFF, 0x1B)
+            small = kept * tl.where(eight < 3, 0x1_0000 << 3 * eight, 0x4108_0000) & (-1 << 31 | 7 << 22)
+            # A run is one block of 32, and its scale is an FP32's exponent.
             exponent = scale >> (run % GROUP_RUNS * 8)[None, :, None, None] & 255
-            exact = small.to(tl.float32) * 16384.0 * tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+            power = tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+            exact = small.to(tl.float32, bitcast=True) * 2.0**126 * power
         else:
             exact = ((codes & 15) - (scale & 15)).to(tl.float32) * (scale & -16).to(tl.float32, bitcast=True)
         weights = exact.to(out.dtype.element_ty)
