@@ -6,7 +6,7 @@ RESULTS has lines of `monolane bench --json`. The costs that this prints belong 
 import argparse
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass
 from functools import cache
 from pathlib import Path
@@ -19,10 +19,9 @@ from numpy.typing import NDArray
 from monolane.checkpoint.formats import Kind
 from monolane.estimate.opening import open_workload
 from monolane.estimate.timing import MEASURED_CARD, Costs, Phase, token_us
-from monolane.estimate.workload import Workload
 
 RESULTS = Path(__file__).parent / "results" / "h200.jsonl"
-# Chosen before any fit, and unseen until the form of the model was settled. All their rows stay out.
+# All their rows stay out of the fit.
 HELD_OUT = {"Dense-2B", "Qwen3-1.7B", "Qwen2.5-Coder-1.5B", "Llama-3.1-8B", "gpt-oss-120b", "Qwen3.6-35B-A3B"}
 
 # Roughly what profiles show. A rate must start low enough to bind somewhere, or nothing would move it.
@@ -30,6 +29,7 @@ _START = Costs(
     stream_share=0.95,
     phase_us=2.0,
     recurrence_us=5.0,
+    window_us=0.7,
     plain_tb_per_s=6.0,
     fp8_tb_per_s=4.0,
     int4_tb_per_s=4.0,
@@ -59,9 +59,9 @@ class Measurement:
         return 1e6 / mean_us / self.tokens_per_s - 1
 
 
-def read(path: Path, opener: Callable[[str, int, Kind | None], Workload] = open_workload) -> Iterator[Measurement]:
+def read(path: Path) -> Iterator[Measurement]:
     """The rows of single requests without speculation, in the kernel, on the card that the costs are of."""
-    opened = cache(opener)
+    opened = cache(open_workload)
     for row in map(json.loads, filter(str.strip, path.read_text().splitlines())):
         alone = row["speculate"] == "off" and "decode_tokens_per_s" in row and row.keys().isdisjoint(_OTHERS)
         if not alone or row["backend"] != "cuda" or row["device"] not in MEASURED_CARD.device_names:

@@ -13,6 +13,7 @@ ROUND = Costs(
     stream_share=1,
     phase_us=2,
     recurrence_us=5,
+    window_us=1,
     plain_tb_per_s=10,
     fp8_tb_per_s=10,
     int4_tb_per_s=0.5,
@@ -27,6 +28,7 @@ LARGE, SMALL = Phase({"plain": 100e6}), Phase({"plain": 1e6})
         ([LARGE] * 3, 300),  # the ring hides every wait
         ([SMALL] * 3, 3 * 2.1),  # the stream is always ahead
         ([LARGE, replace(LARGE, routed=True)], 202),
+        ([replace(SMALL, windows=3)], 4.1),
         ([Phase({"int4": 100e6})], 202),
         ([replace(SMALL, recurrent=True), replace(SMALL, reduced=True)], 5.1 + 5.1),
         ([Phase()] * 20 + [LARGE], 42 + 100 - 26.4),  # the ring is full long before
@@ -56,11 +58,8 @@ def test_only_undelayed_exchanges_between_gpus_are_waited_for(located, name, gpu
 
 
 @pytest.fixture(scope="module")
-def measurements(smollm2):
-    def opener(name, *more):
-        return open_workload(str(smollm2) if "SmolLM2" in name else name, *more)
-
-    return list(fit_estimate.read(fit_estimate.RESULTS, opener))
+def measurements():
+    return list(fit_estimate.read(fit_estimate.RESULTS))
 
 
 def test_shapes_left_out_of_the_fit_are_within_a_tenth_of_their_measured_speed(measurements):

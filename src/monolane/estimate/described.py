@@ -12,7 +12,7 @@ from monolane.backends.capacity import GPU_WORKING_BYTES, LEAST_SLOTS, CacheSize
 from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
 from monolane.checkpoint.folder import Checkpoint
 from monolane.estimate.storage import Published, Storage
-from monolane.estimate.timing import Arithmetic, Phase
+from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, Phase
 from monolane.kernel.plan import LEAD_PAGES
 from monolane.models import describe
 from monolane.models.model import Model, Stage
@@ -31,6 +31,7 @@ class Described:
     stored_dtype: torch.dtype
     published: Published | None
     runnable = True
+    caveat = None
 
     @classmethod
     def of(cls, name: str, gpus: int, checkpoint: Checkpoint, published: Published | None) -> Self:
@@ -38,10 +39,6 @@ class Described:
         if published:
             model = replace(model, stages=tuple(_without_skipped(stage, published) for stage in model.stages))
         return cls(name, gpus, model, checkpoint.stored_dtype, published)
-
-    @property
-    def caveat(self) -> str | None:
-        return "no model with lanes is among the measurements" if self.model.lanes else None
 
     @property
     def max_positions(self) -> int:
@@ -107,7 +104,9 @@ def _phases_of(stage: Stage, model: Model, position: int) -> Iterator[Phase]:
         for role in roles:
             kind: Arithmetic = stage.formats[role].kind if role in stage.formats else "plain"
             sizes[kind] += stage.rows_read(role) * stage.row_bytes(role, _DTYPE)
-        return Phase(sizes, routed=routed)
+        parts = block.taken if isinstance(block, Experts) and roles[0] == "down" else 1
+        columns = parts * (block.parameters()[roles[0]].columns or 1)
+        return Phase(sizes, routed=routed, windows=-(-columns // WINDOW_COLUMNS))
 
     match block:
         case Embedding() | Head():

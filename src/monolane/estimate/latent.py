@@ -43,7 +43,7 @@ class _Config:
 
     def matrix(self, layer: int, module: str, rows: int, columns: int, *, replicated: bool = False) -> Weight:
         storage = self._published and self._published.storage(f"model.layers.{layer}.{module}", columns)
-        return Weight(rows * columns, storage or PLAIN, replicated=replicated)
+        return Weight(rows * columns, storage or PLAIN, replicated=replicated, columns=columns)
 
     def mlp(self, layer: int, module: str, width: int, count: int = 1) -> tuple[Weight, Weight]:
         """Gate and up, and down."""

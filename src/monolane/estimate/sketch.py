@@ -9,12 +9,13 @@ from functools import cached_property
 from monolane.backends.capacity import GPU_WORKING_BYTES
 from monolane.errors import MonolaneError
 from monolane.estimate.storage import PLAIN, Storage
-from monolane.estimate.timing import Arithmetic, Phase
+from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, Phase
 
 _CACHED_VALUE_BYTES = 2
 _WIDTH_PER_LAYER = 128  # usual in dense models: Llama-3.2-1B and Llama-3.1-8B have just this
 _LAYER_SQUARES = 12  # a layer has about so many times its width squared in weights
 _LAYER_SHARES = (3, 0, 1, 16 / 3, 8 / 3)  # of those squares: QKV, attention, output, gate and up, down
+_INPUT_WIDTHS = (1, 0, 1, 1, 8 / 3)  # of the same
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Weight:
     storage: Storage = PLAIN
     read: tuple[int, int] = (1, 1)  # a token reads so many values out of every so many
     replicated: bool = False  # every GPU has all of it, and not a slice
+    columns: float = 0  # of a matrix
 
     @property
     def held_bytes(self) -> float:
@@ -86,7 +88,9 @@ class Sketch:
             sizes["plain"] = sum(cache.read_bytes(position) for cache in step.caches)
             for weight in step.weights:
                 sizes[weight.storage.arithmetic] += weight.read_bytes * self._share(weight)
-            phases.append(Phase(sizes, routed=step.routed, reduced=summed and self.gpus > 1))
+            columns = max((weight.columns for weight in step.weights), default=0) / (self.gpus if step.summed else 1)
+            windows = max(1, columns / WINDOW_COLUMNS)  # not rounded, since a sketch's sizes are rough
+            phases.append(Phase(sizes, routed=step.routed, windows=windows, reduced=summed and self.gpus > 1))
             summed = step.summed
         return phases
 
@@ -106,7 +110,8 @@ def imagined(params: float, bits: float, gpus: int) -> Sketch:
     layers = max(1, round(math.cbrt(params / (_LAYER_SQUARES * _WIDTH_PER_LAYER**2))))
     storage = Storage("plain" if bits >= 16 else "fp8" if bits >= 8 else "int4", bits)
     qkv, attention, out, gate_up, down = (
-        [Weight(params / layers * share / _LAYER_SQUARES, storage)] for share in _LAYER_SHARES
+        [Weight(params / layers * share / _LAYER_SQUARES, storage, columns=widths * layers * _WIDTH_PER_LAYER)]
+        for share, widths in zip(_LAYER_SHARES, _INPUT_WIDTHS, strict=True)
     )
     layer = [Step(qkv), Step(attention), Step(out, summed=True), Step(gate_up), Step(down, summed=True)]
     name = f"{params / 1e9:g}B at {bits:g} bits"

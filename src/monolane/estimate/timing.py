@@ -10,6 +10,7 @@ Arithmetic = Literal["plain", "fp8", "int4", "mxfp4"]
 
 MEASURED_CARD = CARDS["h200"]
 ALL_REDUCE_US = 3.0  # assumed, not fitted: the bound that Kog gives for its own between eight GPUs
+WINDOW_COLUMNS = 4096  # of a product's input, which a Hopper's SM holds in registers at a time
 _RING_BYTES = 132 * 200_000  # of all the measured card's SMs together
 _PER_US = 1e6  # bytes in a microsecond at 1 TB/s
 
@@ -21,6 +22,7 @@ class Phase:
     size_bytes: Mapping[Arithmetic, float] = field(default_factory=dict)  # of weights, cache or state
     routed: bool = False  # its addresses depend on its input, so nothing of it is in the ring when it starts
     recurrent: bool = False  # it runs on one SM for each head, while all others wait
+    windows: float = 1  # an input too long for the registers is fetched in so many parts, with work between
     reduced: bool = False  # its input is an all-reduce between GPUs
 
 
@@ -29,6 +31,7 @@ class Costs:
     stream_share: float  # of the datasheet's bandwidth
     phase_us: float  # from the end of one phase until the next has its input
     recurrence_us: float  # in its place, for a step of DeltaNet
+    window_us: float  # for each part of its input after the first
     # How fast the SMs together work through what is in the ring.
     plain_tb_per_s: float
     fp8_tb_per_s: float
@@ -38,13 +41,14 @@ class Costs:
 
 # From benchmarks/fit_estimate.py.
 FITTED = Costs(
-    stream_share=0.894,
-    phase_us=1.71,
-    recurrence_us=7.9,
-    plain_tb_per_s=5.97,
-    fp8_tb_per_s=4.47,
-    int4_tb_per_s=4.6,
-    mxfp4_tb_per_s=2.58,
+    stream_share=0.921,
+    phase_us=1.25,
+    recurrence_us=5.14,
+    window_us=1.39,
+    plain_tb_per_s=5.75,
+    fp8_tb_per_s=5.2,
+    int4_tb_per_s=5.15,
+    mxfp4_tb_per_s=3.49,
 )
 
 
@@ -68,6 +72,7 @@ def token_us(phases: Iterable[Phase], bandwidth_bytes_per_s: float, costs: Costs
         ahead_bytes = 0.0 if phase.routed else min(ring_bytes, ahead_bytes + wait_us * stream_bytes_per_us)
         missing_bytes = sum(phase.size_bytes.values()) - ahead_bytes
         work_us = sum(size / (rates[kind] * sms * _PER_US) for kind, size in phase.size_bytes.items())
+        work_us += (phase.windows - 1) * costs.window_us
         work_us = max(work_us, missing_bytes / stream_bytes_per_us)
         ahead_bytes = min(ring_bytes, work_us * stream_bytes_per_us - missing_bytes)
         total_us += wait_us + work_us
