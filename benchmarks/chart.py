@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).parent
 # The shape, and how its precision starts.
 SHOWN = (
+    ("Laneformer-2B", "int4"),
+    ("Laneformer-2B", "fp8"),
     ("Llama-3.2-1B", "bfloat16"),
-    ("Dense-2B", "fp8"),
-    ("Dense-2B", "bfloat16"),
+    ("Laneformer-2B", "bfloat16"),
     ("gpt-oss-20b", ""),
     ("Qwen3-Coder-30B-A3B-FP8", ""),
     ("Qwen3-Coder-Next-FP8", ""),
@@ -34,7 +35,7 @@ def main(results: str | Path = HERE / "results" / "h200.jsonl", picture: str | P
     speeds = [row["decode_tokens_per_s"] for row in shown]
     ceilings = [row["decode_tokens_per_s"] / row["mbu"] for row in shown]
 
-    figure = Figure(figsize=(8, 3.9), layout="constrained")
+    figure = Figure(figsize=(8, 4.1), layout="constrained")
     axes = figure.subplots()
     axes.barh(names, ceilings, 0.7, color="#dfe3e8", label="The limit: datasheet bandwidth / bytes a token")
     axes.barh(names, speeds, 0.7, color="#1f5fbf", label="Monolane, measured")
