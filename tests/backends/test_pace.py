@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from monolane.backends.pace import choose_pace
+from monolane.backends.pace import choose_pace, middle_position
+from monolane.backends.protocol import Job
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel.plan import Plan
 from monolane.kernel.target import Target
 from monolane.models import describe
+from monolane.sampling import Sampling
 
 H200, H100 = 4.8e12, 3.35e12
 
@@ -37,3 +39,9 @@ def test_slower_memory_a_long_context_or_neighbours_take_the_slack_away():
 
 def test_a_card_of_unknown_bandwidth_has_no_limit():
     assert choose_pace(plan_of("Llama-3.2-1B"), None, [128]).ns_per_mb == 0
+
+
+@pytest.mark.parametrize(("max_tokens", "position"), [(256, 228), (10**6, 16_484)])
+def test_a_launch_is_paced_for_the_middle_of_its_answer(max_tokens, position):
+    job = Job(tokens=[1] * 100, prompt_tokens=100, pages=[], max_tokens=max_tokens, sampling=Sampling())
+    assert middle_position(job) == position

@@ -18,7 +18,7 @@ from monolane.backends.loading import load_weights, local_shards
 from monolane.backends.machine import UNTRIED, WAY_OUT, Machine
 from monolane.backends.network import Network
 from monolane.backends.options import BackendOptions
-from monolane.backends.pace import choose_pace
+from monolane.backends.pace import choose_pace, middle_position
 from monolane.backends.peers import ALONE, Peers
 from monolane.backends.protocol import BackendInfo, Job, Slots, Token
 from monolane.backends.sim import Simulator
@@ -129,7 +129,7 @@ class KernelBackend:
         return self._launch(self.network, jobs, self.speculates, self.machine.info.longest_run_s)
 
     def pace(self, jobs: Sequence[Job]) -> abi.Pace:
-        return choose_pace(self.plan, self.machine.info.bandwidth_bytes_per_s, [len(job.tokens) for job in jobs])
+        return choose_pace(self.plan, self.machine.info.bandwidth_bytes_per_s, [middle_position(job) for job in jobs])
 
     def _launch(self, network: Network, jobs: Sequence[Job], drafts: bool, longest_s: float = math.inf) -> KernelRun:
         self.launches += 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from monolane.backends.protocol import Job
 from monolane.kernel import abi
 from monolane.kernel.plan import Plan
 
@@ -11,6 +12,12 @@ from monolane.kernel.plan import Plan
 # take several times as long behind a saturated stream, so a little slack pays.
 _LAYER_US = (9, 16, 23)  # without what is urgent, at the datasheet's bandwidth
 _SHARES = (0.8, 0.875, 0.975)  # of that bandwidth
+_LONG_ANSWER_TOKENS = 32_768  # most answers with no limit of their own end well before the context does
+
+
+def middle_position(job: Job) -> int:
+    """A launch has one pace, while its contexts grow. Too fast a pace costs less than too slow a one."""
+    return len(job.tokens) + min(job.max_tokens, _LONG_ANSWER_TOKENS) // 2
 
 
 def choose_pace(plan: Plan, bandwidth_bytes_per_s: float | None, positions: Sequence[int]) -> abi.Pace:
