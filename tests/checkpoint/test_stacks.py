@@ -41,7 +41,9 @@ def test_mxfp4_lies_where_the_kernel_reads_it():
                 column // 2 % 4,
                 column % 2,
             )
-            code, scale = record[(run * 16 + row) * 4 + t] >> 16 * h + 4 * j & 15, record[256 + row] >> 8 * run & 255
+            half, scale = record[(run * 16 + row) * 4 + t] >> 16 * h, record[256 + row] >> 8 * run & 255
+            placed = half << 3 * j if j < 3 else (half >> 10 & 0x1B) * 0x4108  # as BF16's sign and bits 8 to 6
+            code = placed >> 12 & 8 | placed >> 6 & 7
             if column >= 160:
                 assert code == 0
                 continue

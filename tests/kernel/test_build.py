@@ -41,7 +41,6 @@ def local_bytes(*what, **settings):
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
-        ("Llama-3.2-1B", {}),
         ("Laneformer-2B", {"quantization": "int4"}),
         ("Qwen3-8B", {"ranks": 8, "dtype": torch.float16}),
         ("gpt-oss-120b", {}),

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from monolane import LLM
-from monolane.backends import BackendOptions, load_backend
-from monolane.backends.peers import ALONE
+from monolane.backends import BackendOptions
+from monolane.backends.kernel import KernelBackend
+from monolane.backends.sim import Simulator
 from monolane.bench.measure import profile
 from monolane.bench.speculation import speculation
 from monolane.check.compare import check, forced_logits
@@ -24,11 +25,10 @@ from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine, Request
 from monolane.errors import DeviceLostError
 from monolane.models import describe
-from monolane.progress import silent
 from monolane.sampling import Sampling
 from tests.ranks.rig import PATIENCE_S, exactly, follower_of, reaped, shared, soon
 from tests.support.checkpoints import write_checkpoint
-from tests.support.kernel import BACKENDS
+from tests.support.kernel import BACKENDS, open_machine
 
 VOCAB = 320
 PROMPT = random.Random(0).choices(range(VOCAB), k=20)
@@ -60,7 +60,8 @@ def together(folder, machine, pairs):
     """The engine that has both ranks in this process. It compiles while the pair's follower starts."""
     checkpoint, options = Checkpoint.open(folder), BackendOptions(kv_cache_gb=0.01, tensor_parallel_size=2)
     with ThreadPoolExecutor(1) as thread:
-        loading = thread.submit(load_backend, machine, checkpoint, describe(checkpoint), options, silent, ALONE)
+        runner = open_machine(machine, sms=2 * Simulator().target.sms)  # so that each rank has a process's SMs
+        loading = thread.submit(KernelBackend, runner, describe(checkpoint), checkpoint.tensors, torch.bfloat16, options)
         pairs()
     engine = Engine(loading.result(), prefix_cache=False)
     yield engine

@@ -41,7 +41,7 @@ struct Repeat {
 
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
-    ROLLED for (int i = 0; i < COUNT; ++i)(run_next<WIDTH, Blocks>(self, weights), ...);
+    ROLLED for (int i = 0; i < COUNT; ++i) { (run_next<WIDTH, Blocks>(self, weights), ...); }
   }
 };
 

@@ -52,7 +52,7 @@ class Producer : public RingWriter {
 
  private:
   // Spaces copies evenly: bursts fill the memory's queues, and exchanges then wait behind them. It goes by time, since
-  // the SM's clock falls by a tenth once the tensor cores are in use.
+  // under this kernel an H200's SMs run a tenth below the clock that it reports.
   DEVICE void keep_pace(u32 bytes) {
     u32 now_ns;
     wait_until(Wait::PACE, [&] { return (now_ns = clock_ns()) - last_ns_ >= gap_ns_; });
