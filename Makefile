@@ -6,13 +6,17 @@ READY  := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 DEVICE_SOURCES := $(shell find src tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-cards lint format
+.PHONY: run test test-builds test-cards lint format
 
 run: $(READY)
 	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --max-tokens 256
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -m "not more_builds"
+
+# The builds for NVIDIA's other cards, and more for Hopper. They would take `make test` past ten minutes.
+test-builds: $(READY)
+	$(BIN)/pytest -n 2 -m more_builds tests/kernel/test_build.py
 
 # `make test` runs a few of the kernel's tests as other cards. This runs them all, and takes about 7 minutes on two cores.
 test-cards: $(READY)

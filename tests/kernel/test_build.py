@@ -42,8 +42,9 @@ def local_bytes(*what, **settings):
     ("shape", "settings"),
     [
         ("Laneformer-2B", {"quantization": "int4"}),
-        ("Qwen3-8B", {"ranks": 8, "dtype": torch.float16}),
-        ("gpt-oss-120b", {}),
+        pytest.param("Llama-3.2-1B", {}, marks=pytest.mark.more_builds),
+        pytest.param("Qwen3-8B", {"ranks": 8, "dtype": torch.float16}, marks=pytest.mark.more_builds),
+        pytest.param("gpt-oss-120b", {}, marks=pytest.mark.more_builds),
         ("Qwen3-Coder-Next-FP8", {}),
     ],
 )
@@ -57,11 +58,13 @@ def test_the_kernel_builds_for_hopper_without_spills_or_lanes_that_may_part(shap
     assert (code.count("BRA.DIV"), "HMMA" in code) == (0, True)
 
 
+@pytest.mark.more_builds
 @pytest.mark.parametrize("target", [B200, RTX_5090], ids=lambda target: target.architecture)
 def test_the_kernel_builds_for_blackwell_without_spills(target):
     assert local_bytes(target, "Llama-3.2-1B") == 0
 
 
+@pytest.mark.more_builds
 @pytest.mark.parametrize("target", [A100, RTX_4090], ids=lambda target: target.architecture)
 def test_the_kernel_builds_for_ampere_and_ada_with_few_spills(target):
     """Registers do not change hands there, and a few counters and addresses go to the stack."""

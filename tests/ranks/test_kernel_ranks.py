@@ -61,7 +61,8 @@ def together(folder, machine, pairs):
     checkpoint, options = Checkpoint.open(folder), BackendOptions(kv_cache_gb=0.01, tensor_parallel_size=2)
     with ThreadPoolExecutor(1) as thread:
         runner = open_machine(machine, sms=2 * Simulator().target.sms)  # so that each rank has a process's SMs
-        loading = thread.submit(KernelBackend, runner, describe(checkpoint), checkpoint.tensors, torch.bfloat16, options)
+        model = describe(checkpoint)
+        loading = thread.submit(KernelBackend, runner, model, checkpoint.tensors, torch.bfloat16, options)
         pairs()
     engine = Engine(loading.result(), prefix_cache=False)
     yield engine
