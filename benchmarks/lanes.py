@@ -25,9 +25,10 @@ def token_times(
     machine: Machine, checkpoint: Checkpoint, ranks: int, context: int = 128, tokens: int = 256
 ) -> dict[str, float]:
     """From the kernel's profile of one greedy answer."""
-    options = BackendOptions(max_model_len=context + tokens, kv_cache_gb=0.2, tensor_parallel_size=ranks)
+    options = BackendOptions(
+        max_model_len=context + tokens, kv_cache_gb=0.2, speculate="off", tensor_parallel_size=ranks
+    )
     backend = KernelBackend(machine, describe(checkpoint), checkpoint.tensors, torch.bfloat16, options)
-    backend.speculates = False
     prompt, pages = random_prompt(context, backend.info.vocab), range(backend.info.page_count)
     backend.prefill(prompt[:-1], 0, pages)
     job = Job(tokens=prompt, prompt_tokens=context, pages=pages, max_tokens=tokens, sampling=Sampling())

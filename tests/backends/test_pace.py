@@ -3,21 +3,16 @@ import torch
 
 from monolane.backends.pace import choose_pace, middle_position
 from monolane.backends.protocol import Job
-from monolane.bench.shapes import shape_folder
-from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel.plan import Plan
 from monolane.kernel.target import Target
-from monolane.models import describe
 from monolane.sampling import Sampling
+from tests.support.shapes import model_of
 
 H200, H100 = 4.8e12, 3.35e12
 
 
 def plan_of(shape, quantization=None):
-    with shape_folder(shape, 128) as folder:
-        checkpoint = Checkpoint.open(folder, random_weights=True)
-        model = describe(checkpoint.quantized(quantization) if quantization else checkpoint)
-    return Plan.of(model, torch.bfloat16, Target(132, 227 << 10))
+    return Plan.of(model_of(shape, quantization), torch.bfloat16, Target(132, 227 << 10))
 
 
 def share(plan, bandwidth, *positions):

@@ -6,14 +6,12 @@ import sys
 import pytest
 import torch
 
-from monolane.bench.shapes import shape_folder
-from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel import hiprtc, nvrtc
 from monolane.kernel.plan import Plan
 from monolane.kernel.rocm import library_path
 from monolane.kernel.source import generate
 from monolane.kernel.target import Target
-from monolane.models import describe
+from tests.support.shapes import model_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 needs_hiprtc = pytest.mark.skipif(not library_path("hiprtc"), reason="no hipRTC: set ROCM_PATH to a ROCm that has it")
@@ -27,10 +25,7 @@ MI300X = Target(304, 64 << 10, "gfx942", bulk_copies=False)
 
 
 def build(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1):
-    with shape_folder(shape, 128) as folder:
-        checkpoint = Checkpoint.open(folder, random_weights=True)
-        model = describe(checkpoint.quantized(quantization) if quantization else checkpoint)
-    source = generate(Plan.of(model, dtype, target, ranks, processes=ranks))
+    source = generate(Plan.of(model_of(shape, quantization), dtype, target, ranks, processes=ranks))
     return (hiprtc if target.is_amd else nvrtc).build(source, target.architecture)
 
 
