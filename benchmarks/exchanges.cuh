@@ -52,7 +52,7 @@ DEVICE void stream_until_done(const Launch& launch) {
   for (u32 landed = 0; landed < started || !peek_shared(&shared().consumers_done); ++landed) {
     for (; started == landed || (started < landed + AHEAD && !peek_shared(&shared().consumers_done)); ++started) {
       const u32 chunk = (started * LOCAL_SHARDS * SMS + block_index()) % (STREAM_BYTES / CHUNK_BYTES);
-      producer.chunk(launch.weights + u64(chunk) * CHUNK_BYTES, CHUNK_BYTES);
+      whole_chunk(producer, launch.weights + u64(chunk) * CHUNK_BYTES, CHUNK_BYTES);
     }
     wait_for_chunk(Wait::CHUNK, ring.landed, landed);
     barrier_arrive(ring.released[landed % RING_SLOTS]);

@@ -40,7 +40,8 @@ class DeltaNet {
       for_each_head(reader.launch.job_count, [&](int job, int head) {
         const u8* state =
             reinterpret_cast<const u8*>(slot(reader.launch, job, reader.state_layer, 0) + head * HEAD_VALUES);
-        ROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) reader.chunk(state + chunk * CHUNK_BYTES, CHUNK_BYTES);
+        ROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk)
+            whole_chunk(reader, state + chunk * CHUNK_BYTES, CHUNK_BYTES);
       });
       ++reader.state_layer;
     }

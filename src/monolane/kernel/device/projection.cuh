@@ -41,7 +41,7 @@ struct Tiling {
 
   // Where there is room, a tile of up to a chunk and a half goes as one chunk, or half the warps would have twice the
   // work of the others.
-  static constexpr int RUNS_AT_A_TIME = GROUP_RUNS > 4 ? GROUP_RUNS : 4;
+  static constexpr int RUNS_AT_A_TIME = larger(GROUP_RUNS, 4);
   static constexpr int MOST_RUNS = (MANY_REGISTERS && !SMALL_SHARED ? 12 : 8) / RUNS_AT_A_TIME * RUNS_AT_A_TIME;
   static constexpr int STORED_RUNS = STORED_COLUMNS / RUN_COLUMNS;
   static constexpr int MOST_TILES = ceil_div(ceil_div(P.rows, P.tile_rows), SMS);  // on one SM

@@ -83,6 +83,11 @@ class RingWriter {
   u32 routings_ = 0;
 };
 
+template <class Reader>
+DEVICE void whole_chunk(Reader& reader, const u8* from, u32 bytes) {
+  reader.chunk_in_parts(bytes, [&](auto copy) { copy(0, from, bytes); });
+}
+
 // Takes the chunks that the producer copied before it learnt of the end, so that none is in flight at exit.
 struct Drain {
   static constexpr bool COPIES = false;

@@ -17,10 +17,6 @@ class Producer : public RingWriter {
  public:
   using RingWriter::RingWriter;
 
-  DEVICE void chunk(const u8* from, u32 bytes) {
-    chunk_in_parts(bytes, [&](auto copy) { copy(0, from, bytes); });
-  }
-
   template <class Parts>
   DEVICE void chunk_in_parts(u32 bytes, Parts parts) {
     u8* to = place(bytes);
