@@ -28,3 +28,8 @@ class BusyError(MonolaneError):
 
 class DeviceLostError(MonolaneError):
     """The kernel faulted and took the GPU context with it. Only a new process can use the GPU again."""
+
+
+def one_line(error: Exception | str) -> str:
+    """Another library's message, which may quote a whole prompt and its lone surrogates, made to fit one of ours."""
+    return " ".join(str(error)[:400].split()).encode(errors="replace").decode() or type(error).__name__

@@ -61,19 +61,22 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_a_hub_out_of_reach_is_asked_once(hub):
-    folder = fetch_config("some/model")
+    folder = fetch_config("some/model").folder
     hub.drops, hub.paths = lambda path: True, []
-    assert fetch_description("some/model") == folder
+    snapshot = fetch_description("some/model")
+    assert snapshot.folder == folder
+    with pytest.raises(MonolaneError, match=r"model.safetensors is not cached, and the Hub cannot be reached: \w"):
+        fetch_weights(snapshot, ["model.safetensors"], silent)
     with pytest.raises(MonolaneError, match=r"config.json is not cached, and the Hub cannot be reached: \w"):
         fetch_description("some/other")
     assert len(hub.paths) == 2
 
 
 def test_a_link_that_fails_later_is_tried_again(hub):
-    folder = fetch_description("some/model")
+    snapshot = fetch_description("some/model")
     hub.drops, hub.paths = lambda path: len(hub.paths) < 4, []
-    fetch_weights("some/model", folder, ["model.safetensors"], silent)
-    assert [(folder / name).read_text() for name in FILES] == list(FILES)
+    fetch_weights(snapshot, ["model.safetensors"], silent)
+    assert [(snapshot.folder / name).read_text() for name in FILES] == list(FILES)
 
 
 def test_a_small_file_that_does_not_arrive_is_an_error(hub):

@@ -15,7 +15,7 @@ _COMMON_TOKENS = 4000  # BPE's first tokens are short, so two of them are as lon
 def open_tokenizer(source: str) -> Tokenizer:
     """`source` is a Hub name or a folder."""
     path = Path(source).expanduser()
-    tokenizer = Tokenizer.open(path if path.is_dir() else fetch_description(source))
+    tokenizer = Tokenizer.open(path if path.is_dir() else fetch_description(source).folder)
     if tokenizer is None:
         raise MonolaneError(f"{source} has no tokenizer files")
     return tokenizer

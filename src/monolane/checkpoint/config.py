@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from monolane.checkpoint.lane_config import LANEFORMER, lane_config
 from monolane.checkpoint.schemes import CONFIG_KEYS
-from monolane.errors import MonolaneError
+from monolane.errors import MonolaneError, one_line
 
 # Refused before their configs are read, which would otherwise fail over some detail and hide the cause.
 _NOT_YET = ("deepseek_v4", "kimi")
@@ -33,7 +33,7 @@ def parse_config(settings: dict[str, Any], path: Path) -> PreTrainedConfig:
     try:
         return CONFIG_MAPPING[model_type](**settings)
     except Exception as error:  # transformers checks the fields, and raises errors of many kinds
-        raise MonolaneError(f"{path} is not a valid {model_type} config: {' '.join(str(error).split())}") from error
+        raise MonolaneError(f"{path} is not a valid {model_type} config: {one_line(error)}") from error
 
 
 def text_config(whole: PreTrainedConfig, settings: Mapping[str, Any]) -> PreTrainedConfig:

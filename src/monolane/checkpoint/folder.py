@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from monolane.checkpoint.config import eos_ids_in, expert_count_key, parse_config, text_config
 from monolane.checkpoint.files import TensorFiles, weight_files
 from monolane.checkpoint.formats import MXFP4, Format, Kind
-from monolane.checkpoint.hub import fetch_config, fetch_description, fetch_weights
+from monolane.checkpoint.hub import Snapshot, fetch_config, fetch_description, fetch_weights
 from monolane.checkpoint.jsonfile import read_object
 from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
@@ -45,7 +45,7 @@ class Checkpoint:
     random_weights: bool
     schemes: Schemes | None  # how the matrices were quantised before they were published
     quantization: Kind | None = None  # what the matrices are quantised to while they load
-    _on_hub: bool = field(repr=False)
+    _snapshot: Snapshot | None = field(repr=False)  # if it is the Hub's
     _progress: Progress = field(repr=False)
 
     @classmethod
@@ -53,7 +53,7 @@ class Checkpoint:
         """Reads all but the weights, which are fetched when first needed: by then the config has been accepted."""
         if not isinstance(name, str | Path) or name == "":
             raise MonolaneError(f"the model must be a Hub name or a folder, not {name!r}")
-        path, on_hub = _locate(name, fetch_description)
+        path, snapshot = _locate(name, fetch_description)
         folder = path if path.is_dir() else None
         if folder is None and not random_weights:
             raise MonolaneError(f"{name} is a file: name the checkpoint's folder, or a config file with random weights")
@@ -75,7 +75,7 @@ class Checkpoint:
             eos_ids=frozenset(token for token in eos_ids if 0 <= token < getattr(config, "vocab_size", 0)),
             random_weights=random_weights,
             schemes=read_schemes(settings, config_path),
-            _on_hub=on_hub,
+            _snapshot=snapshot,
             _progress=progress,
         )
 
@@ -90,7 +90,7 @@ class Checkpoint:
     @property
     def needs_download(self) -> bool:
         """Whether reading the weights would first fetch some of them."""
-        if not self._on_hub or self.random_weights or self.folder is None:
+        if not self._snapshot or self.random_weights or self.folder is None:
             return False
         return not all((self.folder / name).exists() for name in weight_files(self.folder))
 
@@ -115,8 +115,8 @@ class Checkpoint:
         if self.random_weights or self.folder is None:
             return None
         names = weight_files(self.folder)
-        if self._on_hub:
-            fetch_weights(self.name, self.folder, names, self._progress)
+        if self._snapshot:
+            fetch_weights(self._snapshot, names, self._progress)
         files = TensorFiles([self.folder / name for name in names])
         if self.config.model_type == LANEFORMER:  # a tied table keeps the embedding's shape
             by_lane = self.config.lm_head_type == "vocab_parallel" and not self.config.tie_word_embeddings
@@ -162,14 +162,15 @@ def locate_config(name: str) -> Path:
     return path / "config.json" if path.is_dir() else path
 
 
-def _locate(name: str | Path, fetch: Callable[[str], Path]) -> tuple[Path, bool]:
-    """The checkpoint's folder or config file, and whether it is the Hub's."""
+def _locate(name: str | Path, fetch: Callable[[str], Snapshot]) -> tuple[Path, Snapshot | None]:
+    """The checkpoint's folder or config file, and its snapshot if it is the Hub's."""
     try:
         path = Path(name).expanduser()
         if path.exists():
-            return path, False
+            return path, None
     except (OSError, RuntimeError) as error:
         raise MonolaneError(f"cannot open {name}: {error}") from error
     if isinstance(name, Path) or name.startswith(("/", ".", "~")) or name.endswith(".json"):
         raise MonolaneError(f"{name} does not exist")
-    return fetch(name), True
+    snapshot = fetch(name)
+    return snapshot.folder, snapshot

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from monolane.checkpoint.files import INDEX_FILE
 from monolane.checkpoint.tokenizer_files import TOKENIZER_FILES
-from monolane.errors import MonolaneError
+from monolane.errors import MonolaneError, one_line
 from monolane.progress import Progress
 
 _SMALL_FILES = [INDEX_FILE, "generation_config.json", *TOKENIZER_FILES]
@@ -29,30 +30,42 @@ class _HiddenBar(tqdm):
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
-def fetch_config(repo: str) -> Path:
-    """The folder that has `config.json`, and maybe nothing else."""
-    return _offline_folder(repo) or _download_config(repo)
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a model, in the Hub's cache."""
+
+    repo: str
+    folder: Path  # named after the commit, which later files are taken from too
+    outage: str | None = None  # why the first request got no answer, if it did not
 
 
-def fetch_description(repo: str) -> Path:
-    """Fetches all but the weights. The folder is named after its commit, which the later files are taken from too."""
-    if folder := _offline_folder(repo):
-        return folder
-    folder = _download_config(repo)
+def fetch_config(repo: str) -> Snapshot:
+    """Its folder has `config.json`, and maybe nothing else."""
+    return _offline_snapshot(repo) or _download_config(repo)
+
+
+def fetch_description(repo: str) -> Snapshot:
+    """Fetches all but the weights."""
+    if snapshot := _offline_snapshot(repo):
+        return snapshot
+    snapshot = _download_config(repo)
     with _explained(repo, "tokenizer or generation config"):
-        snapshot_download(repo, revision=folder.name, allow_patterns=_SMALL_FILES, tqdm_class=_HiddenBar)
-    return folder
+        snapshot_download(repo, revision=snapshot.folder.name, allow_patterns=_SMALL_FILES, tqdm_class=_HiddenBar)
+    return snapshot
 
 
-def fetch_weights(repo: str, folder: Path, names: Sequence[str], progress: Progress) -> None:
+def fetch_weights(snapshot: Snapshot, names: Sequence[str], progress: Progress) -> None:
     for name in names:
-        if not (folder / name).exists():
-            with _explained(repo, name), _bar(f"Downloading {name}", progress) as bar:
-                hf_hub_download(repo, name, revision=folder.name, tqdm_class=bar)
+        if (snapshot.folder / name).exists():
+            continue
+        if snapshot.outage:
+            raise _out_of_reach(snapshot.repo, name, snapshot.outage)
+        with _explained(snapshot.repo, name), _bar(f"Downloading {name}", progress) as bar:
+            hf_hub_download(snapshot.repo, name, revision=snapshot.folder.name, tqdm_class=bar)
 
 
-def _offline_folder(repo: str) -> Path | None:
-    """The cache's folder, if the Hub fails a first request. None leaves the matter to a download.
+def _offline_snapshot(repo: str) -> Snapshot | None:
+    """What the cache has, if the Hub fails a first request. None leaves the matter to a download.
 
     A download tries again and again. That suits a flaky link, but takes from 23 s to minutes where there is none.
     """
@@ -60,20 +73,27 @@ def _offline_folder(repo: str) -> Path | None:
         url, cached = hf_hub_url(repo, "config.json"), try_to_load_from_cache(repo, "config.json")
     try:
         get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return None
+    except errors.HfHubHTTPError:  # a refusal is an answer, and a download explains it
+        outage = None
+    except errors.OfflineModeIsEnabled:
+        outage = "HF_HUB_OFFLINE is set"
     except Exception as error:
-        if isinstance(cached, str):
-            return Path(cached).parent
-        if not isinstance(error, errors.HfHubHTTPError):
-            cause = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else error
-            raise MonolaneError(
-                f"{repo} is not a folder, its config.json is not cached, and the Hub cannot be reached: {cause}"
-            ) from error
+        outage = one_line(error)
+    if isinstance(cached, str):
+        return Snapshot(repo, Path(cached).parent, outage)
+    if outage:
+        raise _out_of_reach(repo, "config.json", outage)
     return None
 
 
-def _download_config(repo: str) -> Path:
+def _out_of_reach(repo: str, name: str, outage: str) -> MonolaneError:
+    return MonolaneError(f"{repo} is not a folder, its {name} is not cached, and the Hub cannot be reached: {outage}")
+
+
+def _download_config(repo: str) -> Snapshot:
     with _explained(repo, "config.json"):
-        return Path(hf_hub_download(repo, "config.json", tqdm_class=_HiddenBar)).parent
+        return Snapshot(repo, Path(hf_hub_download(repo, "config.json", tqdm_class=_HiddenBar)).parent)
 
 
 @contextmanager
@@ -114,4 +134,4 @@ def _explained(repo: str, what: str) -> Iterator[None]:
     except errors.EntryNotFoundError as error:
         raise MonolaneError(f"{repo} has no {what} (only transformers checkpoints in safetensors load)") from error
     except Exception as error:  # the disk, the hub's HTTP client and its storage client share no base class
-        raise MonolaneError(f"cannot download {what} of {repo}: {' '.join(str(error).split())}") from error
+        raise MonolaneError(f"cannot download {what} of {repo}: {one_line(error)}") from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from monolane.errors import MonolaneError
+from monolane.errors import MonolaneError, one_line
 from monolane.laneformer import LaneformerConfig
 
 LANEFORMER = LaneformerConfig.model_type
@@ -53,7 +53,7 @@ def lane_config(stored: Mapping[str, Any], path: Path) -> PreTrainedConfig:
             if settings.get(key) not in (None, getattr(config, key)):
                 raise ValueError(f"{key} is {settings[key]!r}, but the other settings give {getattr(config, key)!r}")
     except Exception as error:  # transformers checks the fields too, and raises errors of many kinds
-        raise MonolaneError(f"{path} is not a valid {LANEFORMER} config: {' '.join(str(error).split())}") from error
+        raise MonolaneError(f"{path} is not a valid {LANEFORMER} config: {one_line(error)}") from error
     return config
 
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from monolane.backends.protocol import Mask
-from monolane.errors import RequestError
+from monolane.errors import RequestError, one_line
 from monolane.text.calls import CALL_CLOSE, CALL_OPEN, CallFormat
 from monolane.text.harmony.grammar import harmony_grammar
 from monolane.text.harmony.tokens import speaks_harmony
 from monolane.text.lark import Lark, literal
 from monolane.text.parser import THINK_CLOSE, THINK_OPEN, Thinking
 from monolane.text.schema import checked
-from monolane.text.tokenizer import Tokenizer, one_line
+from monolane.text.tokenizer import Tokenizer
 from monolane.text.tools import Tool
 
 if TYPE_CHECKING:

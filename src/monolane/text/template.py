@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from monolane.errors import RequestError
+from monolane.errors import RequestError, one_line
 from monolane.text.calls import CallFormat
 from monolane.text.harmony.prompt import harmony_prompt
 from monolane.text.harmony.tokens import speaks_harmony
@@ -13,7 +13,7 @@ from monolane.text.hermes import Hermes
 from monolane.text.messages import Message, Order, arrange, normalise
 from monolane.text.parser import THINK_CLOSE, THINK_OPEN, Thinking
 from monolane.text.qwen_xml import QwenXml
-from monolane.text.tokenizer import Tokenizer, one_line
+from monolane.text.tokenizer import Tokenizer
 from monolane.text.tools import Tool
 
 _CALL_FORMATS: tuple[CallFormat, ...] = (Hermes(), QwenXml())

@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from monolane.checkpoint.tokenizer_files import has_tokenizer, refuse_damaged, without_marks
-from monolane.errors import MonolaneError
+from monolane.errors import MonolaneError, one_line
 from monolane.text.controls import Controls, valid_text
 from monolane.text.encoder import Encoder
 
@@ -93,11 +93,6 @@ class Detokenizer:
     def flush(self) -> str:
         data, self._pending = self._pending, b""
         return data.decode(errors="replace")
-
-
-def one_line(error: Exception | str) -> str:
-    """Another library's message, which may quote a whole prompt, cut to fit one of ours."""
-    return valid_text(" ".join(str(error)[:400].split())) or type(error).__name__
 
 
 def _is_tekken(folder: Path) -> bool:

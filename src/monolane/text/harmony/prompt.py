@@ -7,12 +7,11 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from monolane.errors import RequestError
+from monolane.errors import RequestError, one_line
 from monolane.text.harmony.history import one_call_each
 from monolane.text.harmony.tokens import CHANNEL, END, MESSAGE, START
 from monolane.text.messages import Message
 from monolane.text.parser import Thinking
-from monolane.text.tokenizer import one_line
 
 # For each call, the template looks through all later messages. An agent's long history is rendered in slices of this
 # many, which keeps the time linear.
