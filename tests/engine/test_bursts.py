@@ -1,5 +1,6 @@
 """Eight jobs a run and up to eight tokens a pass, where every request that comes or goes ends the run."""
 
+import gc
 import random
 import threading
 import time
@@ -72,10 +73,20 @@ def test_more_requests_than_columns_take_even_turns_in_full_runs():
         assert max(later - earlier for earlier, later in pairwise(turns)) <= 3
 
 
-def test_the_host_keeps_up_with_eight_long_contexts():
+def test_the_host_keeps_up_with_eight_long_contexts(request):
     engine = Engine(ledger := Ledger(page_count=4096, page_tokens=64, prefill_tokens=1 << 16, max_jobs=8))
     times_s = []
-    ledger.before_pass = lambda run: len(run.jobs) == 8 and times_s.append(time.thread_time())
+
+    def before_pass(run):
+        if len(run.jobs) == 8:
+            times_s.append(time.thread_time())
+        elif not times_s:
+            run.stop()  # none gets ahead while the others prefill
+
+    ledger.before_pass = before_pass
+    gc.freeze()  # as the server does. One full collection over the imports takes longer than all of these passes
+    request.addfinalizer(gc.unfreeze)
     for answer in ask_together(engine, [[*text(32_768), last] for last in range(8)], 1500):
         answer.wait()
+    assert len(times_s) == 1500
     assert (times_s[-1] - times_s[0]) / len(times_s) < 300e-6  # the shortest pass of eight on a GPU takes longer
