@@ -32,6 +32,13 @@ def test_slower_memory_a_long_context_or_neighbours_take_the_slack_away():
     assert share(plan, H200, 16_384) < share(plan, H200, 16_384, 16_384)
 
 
+def test_neighbours_share_the_weights_but_not_their_experts():
+    dense, sparse = plan_of("Llama-3.2-1B"), plan_of("Qwen3-Coder-30B-A3B")
+    assert dense.paced_bytes([100] * 8) - dense.paced_bytes([100]) == 7 * 100 * 16 * 2 * 8 * 64 * 2
+    assert sparse.paced_bytes([0] * 8) - sparse.paced_bytes([0]) == 7 * 48 * 8 * 768 * 2048 * 2
+    assert share(plan_of("Qwen3-Coder-30B-A3B-FP8"), H200, *[256] * 8) == pytest.approx(0.975, abs=1e-3)
+
+
 def test_a_card_of_unknown_bandwidth_has_no_limit():
     assert choose_pace(plan_of("Llama-3.2-1B"), None, [128]).ns_per_mb == 0
 

@@ -24,9 +24,8 @@ def choose_pace(plan: Plan, bandwidth_bytes_per_s: float | None, positions: Sequ
     """For a launch whose jobs stand at these positions. A card of unknown bandwidth has no limit."""
     if not bandwidth_bytes_per_s:
         return abi.Pace()
-    model, dtype = plan.model, plan.dtype
-    usual_bytes = plan.local_shards * (model.bytes_per_token(dtype, sum(positions)) - plan.urgent_bytes)
-    layers = (len(model.stages) - 2) / 2
-    share = float(np.interp(usual_bytes / layers / bandwidth_bytes_per_s * 1e6, _LAYER_US, _SHARES))
+    layers = (len(plan.model.stages) - 2) / 2
+    layer_bytes = plan.local_shards * plan.paced_bytes(positions) / layers
+    share = float(np.interp(layer_bytes / bandwidth_bytes_per_s * 1e6, _LAYER_US, _SHARES))
     ns_per_mb = 1e9 * (1 << 20) * plan.blocks / bandwidth_bytes_per_s
     return abi.Pace(ns_per_mb=round(ns_per_mb / share), urgent_ns_per_mb=round(ns_per_mb / _SHARES[-1]))

@@ -1,6 +1,6 @@
 """Where a model's weights lie and how its work is split, on a device with so many SMs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -88,12 +88,23 @@ class Plan:
     def weight_bytes(self) -> int:
         return self.stages[-1].start_bytes + self.stages[-1].size_bytes
 
+    def paced_bytes(self, positions: Sequence[int]) -> int:
+        """What a shard streams in one pass of jobs at these positions, less what the kernel marks `urgent`.
+
+        That is the head, and the chosen experts' gates and ups. Each job has its own cache, state and experts.
+        """
+        weights = self.model.weight_bytes_read(self.dtype)
+        head, gates_and_ups, downs = self._head_and_expert_bytes
+        own = sum(self.model.bytes_per_token(self.dtype, position) - weights + downs for position in positions)
+        return weights - head - gates_and_ups - downs + own
+
     @cached_property
-    def urgent_bytes(self) -> int:
-        """What a pass streams at the full pace: the head, and the gates and ups of experts, once they are chosen."""
-        roles = {Head: "table", Experts: "gate_up"}
-        urgent = [(stage, roles[type(stage.block)]) for stage in self.model.stages if type(stage.block) in roles]
-        return sum(stage.rows_read(role) * stage.row_bytes(role, self.dtype) for stage, role in urgent)
+    def _head_and_expert_bytes(self) -> tuple[int, int, int]:
+        def read_bytes(kind: type, role: str) -> int:
+            stages = (stage for stage in self.model.stages if isinstance(stage.block, kind))
+            return sum(stage.rows_read(role) * stage.row_bytes(role, self.dtype) for stage in stages)
+
+        return read_bytes(Head, "table"), read_bytes(Experts, "gate_up"), read_bytes(Experts, "down")
 
     def tile_rows(self, rows: int, *, packed: bool = False) -> int:
         """The tallest tile that leaves the busiest SM within 5% of the fewest rows it could have.

@@ -103,11 +103,15 @@ class Model:
 
     def bytes_per_token(self, dtype: torch.dtype, position: int) -> int:
         """What the token at this position must move: the weights that it uses, the cache, and the state both ways."""
-        packed_bytes, plain_values = self._weights_read
         blocks = (stage.block for stage in self.stages)
         cached_values = sum(block.cache_values_read(position) for block in blocks if isinstance(block, Attention))
         state_bytes = 2 * self.state_shape.slot_bytes if self.state_shape else 0
-        return packed_bytes + state_bytes + (plain_values + cached_values) * dtype.itemsize
+        return self.weight_bytes_read(dtype) + state_bytes + cached_values * dtype.itemsize
+
+    def weight_bytes_read(self, dtype: torch.dtype) -> int:
+        """By one token."""
+        packed_bytes, plain_values = self._weights_read
+        return packed_bytes + plain_values * dtype.itemsize
 
     @cached_property
     def _weights_read(self) -> tuple[int, int]:
