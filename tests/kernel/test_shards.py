@@ -114,6 +114,17 @@ def test_a_mask_reaches_the_last_shard(backend):
     assert [token.id for token in made] == [allowed]
 
 
+def test_a_profile_shows_the_waits_that_are_not_delayed(tmp_path):
+    """The simulator stalls shards for whole layers, so the others spend much of their time waiting for them."""
+    settings = FOUR_LANES | {"pre_norm_lane_agg": True, "use_early_comm": True, "broadcast_delay": 2}
+    backend = open_kernel(write_laneformer(tmp_path, **settings), "sim", sms=8)
+    prompt = random_tokens(backend, 10)
+    with backend.profile() as profile:
+        decode(backend, prompt, prefilled(backend, prompt, 12), 12)
+    waits_us = {phase.name: phase.wait_us for phase in profile.phases}
+    assert waits_us["shards"] > 0.05 * sum(waits_us.values()), waits_us
+
+
 def test_drafts_and_neighbours_change_no_bit(backend):
     def start():
         free, jobs = list(range(backend.info.page_count)), []

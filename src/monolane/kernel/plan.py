@@ -191,6 +191,12 @@ class Plan:
         return max(stage.mix.delay for stage in self.model.stages)
 
     @property
+    def only_delayed(self) -> bool:
+        """Whether the layers and the head take the other shards' outputs late or never."""
+        mixes = (stage.mix for stage in self.model.stages[1:-1])
+        return self.delay > 0 and self.head.merge is None and not any(mix.now for mix in mixes)
+
+    @property
     def inbox_bytes(self) -> int:
         """Enough for the `Inbox` of device/shards.cuh, which checks it."""
         slots = 2 * max(self.delay, 1) + 1

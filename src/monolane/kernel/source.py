@@ -26,6 +26,7 @@ def constants(plan: Plan, *, profiled: bool = False) -> str:
         "SHARDS": plan.model.shards,
         "LOCAL_SHARDS": plan.local_shards,
         "DELAY": plan.delay,
+        "ONLY_DELAYED": plan.only_delayed,
         "PASS_ROUNDS": _pass_rounds(plan),
         "SMS": plan.target.sms,
         "SHARED_BYTES": plan.target.shared_bytes,

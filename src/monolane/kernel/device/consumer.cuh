@@ -70,12 +70,13 @@ struct Consumer {
   DEVICE void mark_wait(Phase phase) { mark(shared().phase_ns[int(phase)][0]); }
   DEVICE void mark_work(Phase phase) { mark(shared().phase_ns[int(phase)][1]); }
 
-  // One warp keeps the books: the one that waits for other shards.
+  // One warp keeps the books, so it must be one that waits for other shards. The first waits for outputs that are due
+  // at once, and the last for delayed ones. A model with both kinds has the delayed waits in the next phase's.
   DEVICE void mark(u64& spent_ns) {
     if (!PROFILED) return;
     sync_warp();
     const u32 now_ns = clock_ns();
-    if (thread_index() == (DELAY > 0 ? CONSUMERS - LANES : 0)) spent_ns += now_ns - marked_ns;
+    if (thread_index() == (ONLY_DELAYED ? CONSUMERS - LANES : 0)) spent_ns += now_ns - marked_ns;
     marked_ns = now_ns;
   }
 };
