@@ -62,6 +62,7 @@ class _Config:
                 strict=True,
             )
         )
+        down[0] = replace(down[0], columns=(read[0] + self.count_or_zero("n_shared_experts")) * width)  # side by side
         router = _whole((1 + count) * self.hidden)  # with the norm ahead of it
         return [Step([router, routing]), Step(gate_up, routed=True), Step(down, summed=True)]
 
