@@ -45,9 +45,9 @@ def local_bytes(*what, **settings):
 )
 def test_the_kernel_builds_for_hopper_without_spills_or_lanes_that_may_part(shape, settings, tmp_path):
     """BRA.DIV leads to the slow twin of a warp-wide instruction, for when the compiler cannot tell who is there."""
-    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
     built = build(H200, shape, **settings)
     assert built.local_bytes == 0
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
     (tmp_path / "kernel.cubin").write_bytes(built.binary)
     code = subprocess.check_output([disassembler, "-c", tmp_path / "kernel.cubin"], text=True)
     assert (code.count("BRA.DIV"), "HMMA" in code) == (0, True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from monolane.checkpoint.folder import Checkpoint
+from monolane.kernel.source import generate
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import (
     MACHINES,
@@ -43,6 +44,15 @@ def backend(checkpoint, machine):
 def test_the_logits_are_within_the_bound(context, checkpoint, backend):
     positions = 30 if backend.info.name == "sim" else 300
     assert_within_the_bound(checkpoint, backend, context, positions, slots=SLOTS)
+
+
+def test_a_loop_of_mixed_layers_is_within_the_bound(machine, tmp_path):
+    """Published hybrids repeat three DeltaNets and an attention, which the kernel runs as one block."""
+    layers = {"num_hidden_layers": 8, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}
+    checkpoint = Checkpoint.open(write_checkpoint(tmp_path, "qwen3_next", **layers))
+    backend = open_kernel(checkpoint, machine)
+    assert "Repeat<2, Hybrid<4, " in generate(backend.plan)
+    assert_within_the_bound(checkpoint, backend, 20, 16, slots=SLOTS)
 
 
 def test_neighbours_change_no_bit(backend):
