@@ -82,6 +82,7 @@ DEVICE Peeked<N> peek_ahead(Where where) {
 // pair between tries.
 template <bool SPARING = false, int N, class Where>
 DEVICE void receive(Wait what, u32 tag, Pack<u32, 2> (&payloads)[N], Where where, Peeked<N> early = {}) {
+  static_assert(N <= 32, "`missing` has a bit for each");
   auto& words = early.words;
   u32 missing = 0;  // as bits. With a flag for each, the compiler runs out and waits for some loads before the others
   UNROLL for (int i = 0; i < N; ++i) {

@@ -1,7 +1,7 @@
 // How a matrix is stored, streamed and shared out.
 //
 // It is cut into tiles of up to 16 rows, dealt to the SMs in turn. A tile is a row of groups, and a group is
-// [run][row][16 bytes], then a scale for each row if it is quantised. A tile streams in chunks of about 16 KB, of which
+// [run][row][16 bytes], then a scale for each row if it is quantised. A tile streams in chunks of 16 to 25 KB, of which
 // each warp multiplies a share: so a warp needs only those inputs, and starts without a block barrier. Tiles with too
 // few columns for eight warps go several to a chunk, each to a team of warps.
 #pragma once
@@ -66,7 +66,7 @@ struct Tiling {
   // This SM's place in the deal.
   static DEVICE int seat() { return P.backwards ? SMS - 1 - sm_index() : sm_index(); }
 
-  static DEVICE int local_tiles(int sm = seat()) { return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - sm) / SMS; }
+  static DEVICE int local_tiles(int at = seat()) { return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - at) / SMS; }
 
   // How many teams have a tile in the chunk that starts with this one.
   static DEVICE int teams_at(int tile, int tiles) { return TEAMS == 1 ? 1 : min(TEAMS, tiles - tile); }

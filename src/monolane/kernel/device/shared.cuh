@@ -32,7 +32,7 @@ constexpr int TILE_ROWS = 16;     // of a tensor-core product
 constexpr int STEP_COLUMNS = 16;  // of the matrix that one such product covers
 constexpr int RUN_BYTES = 16;     // of one row: what a lane names when matrices are loaded
 constexpr int RING_SLOTS = 32;    // the most chunks that the ring holds; a power of two
-constexpr int BATCH_TURNS = 4;    // tiles for each warp, whose results are sent on together. 2 and 12 were slower
+constexpr int BATCH_TURNS = 4;    // tiles for each warp, whose results are sent on together. More or fewer is slower
 constexpr int LOCAL_ROWS = ceil_div(ceil_div(HIDDEN, RESIDUAL_TILE_ROWS), SMS) * TILE_ROWS;  // of the residual
 
 // Cards with bulk copies also let consumers take the producer's registers, and so have 216 in place of 168.

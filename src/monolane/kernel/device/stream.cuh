@@ -1,5 +1,5 @@
 // The stream: weights and cached pages flow from memory into a ring in shared memory for the whole answer. It waits
-// for room in the ring, never for an activation.
+// for room in the ring, and for no activation but a router's choice.
 //
 // Each block lists its chunks once, in a `stream` function. The producer walks that list to copy them, and at the end
 // the drain walks it to throw away what was copied for a pass that never came. Both have:
