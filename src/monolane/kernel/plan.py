@@ -91,7 +91,7 @@ class Plan:
     def paced_bytes(self, positions: Sequence[int]) -> int:
         """What a shard streams in one pass of jobs at these positions, less what the kernel marks `urgent`.
 
-        That is the head, and the chosen experts' gates and ups. Each job has its own cache, state and experts.
+        The head is urgent, as are the chosen experts' gates and ups. Each job has its own cache, state and experts.
         """
         weights = self.model.weight_bytes_read(self.dtype)
         head, gates_and_ups, downs = self._head_and_expert_bytes
