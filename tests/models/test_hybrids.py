@@ -73,7 +73,8 @@ def test_logits_are_those_of_transformers(tmp_path, case):
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
 def test_block_fp8_gives_the_logits_of_its_weights(tmp_path, monkeypatch, family):
     monkeypatch.setattr(pytorch, "_PACKED_ON", ("cpu", "cuda"))
-    assert_matches(write_quantized(tmp_path, "block-fp8-32", family), tmp_path / PLAIN)
+    # With this seed the routers choose by at least 0.1%. With the default, FP32 rounding decides, differently by CPU.
+    assert_matches(write_quantized(tmp_path, "block-fp8-32", family, seed=3), tmp_path / PLAIN)
     formats = [set(stage.formats) for stage in describe(Checkpoint.open(tmp_path)).stages[1:4]]
     assert formats == [{"qkvz", "out"}, {"gate_up", "down"}, {"qkv", "out"}]
 
