@@ -79,9 +79,13 @@ def test_block_fp8_gives_the_logits_of_its_weights(tmp_path, monkeypatch, family
     assert formats == [{"qkvz", "out"}, {"gate_up", "down"}, {"qkv", "out"}]
 
 
-def test_bfloat16_is_within_the_bound(folder):
+def test_bfloat16_is_within_the_bound_with_no_position_left_out(tmp_path):
+    """Every expert is chosen: the state would carry a lost near-tie to later positions, and CPUs round differently."""
+    folder = write_checkpoint(tmp_path, "qwen3_next", num_experts=4, num_experts_per_tok=4)
     expected = Reference.compute(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.bfloat16, CPU)
-    assert expected.compare(logits_in_chunks(network_of(folder, "bfloat16"))).passed
+    result = expected.compare(logits_in_chunks(network_of(folder, "bfloat16")))
+    assert result.passed
+    assert result.set_aside == 0
 
 
 def test_a_pass_leaves_its_input_intact_and_a_copy_resumes_alike(folder):
