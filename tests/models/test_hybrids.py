@@ -80,7 +80,7 @@ def test_block_fp8_gives_the_logits_of_its_weights(tmp_path, monkeypatch, family
 
 
 def test_bfloat16_is_within_the_bound_with_no_position_left_out(tmp_path):
-    """Every expert is chosen: the state would carry a lost near-tie to later positions, and CPUs round differently."""
+    """Every expert is chosen: later positions would inherit a lost near-tie, and CPUs round differently."""
     folder = write_checkpoint(tmp_path, "qwen3_next", num_experts=4, num_experts_per_tok=4)
     expected = Reference.compute(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.bfloat16, CPU)
     result = expected.compare(logits_in_chunks(network_of(folder, "bfloat16")))
