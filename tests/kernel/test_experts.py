@@ -45,6 +45,19 @@ def test_the_logits_are_within_the_bound(checkpoint, backend):
     assert_within_the_bound(checkpoint, backend, 512 - positions // 2, positions)
 
 
+def test_drafts_report_the_experts_of_single_tokens(backend):
+    prompt = random.Random(0).choices(range(300), k=30)
+    prompt += prompt[:20]
+    pages, reports = prefilled(backend, prompt, 9), []
+    for backend.speculates in (True, False):
+        with backend.network.recording_routes() as routes:
+            made, _ = decode(backend, prompt, pages, 9, forced=prompt[20:29])
+        assert any(token.accepted for token in made) == backend.speculates
+        reports.append(routes)
+    assert torch.equal(*reports)
+    assert (routes >= 0).flatten(1).all(dim=1).nonzero().flatten().tolist() == list(range(49, 58))
+
+
 def test_drafts_and_neighbours_change_no_bit(backend):
     free, jobs = list(range(backend.info.page_count)), []
     for length in (520, 40):

@@ -79,13 +79,12 @@ def test_block_fp8_gives_the_logits_of_its_weights(tmp_path, monkeypatch, family
     assert formats == [{"qkvz", "out"}, {"gate_up", "down"}, {"qkv", "out"}]
 
 
-def test_bfloat16_is_within_the_bound_with_no_position_left_out(tmp_path):
-    """Every expert is chosen: later positions would inherit a lost near-tie, and CPUs round differently."""
-    folder = write_checkpoint(tmp_path, "qwen3_next", num_experts=4, num_experts_per_tok=4)
-    expected = Reference.compute(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.bfloat16, CPU)
-    result = expected.compare(logits_in_chunks(network_of(folder, "bfloat16")))
-    assert result.passed
-    assert result.set_aside == 0
+def test_bfloat16_is_within_the_bound(folder):
+    network = network_of(folder, "bfloat16")
+    with network.recording_routes() as routes:
+        logits = logits_in_chunks(network)
+    result = Reference.compute(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.bfloat16, CPU, routes).compare(logits)
+    assert result.passed, result
 
 
 def test_a_pass_leaves_its_input_intact_and_a_copy_resumes_alike(folder):

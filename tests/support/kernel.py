@@ -124,9 +124,11 @@ def mask_of(backend, allowed):
 def assert_within_the_bound(checkpoint, backend, context, positions, **options):
     """Compares `positions` that go through the kernel with transformers, on the same dequantised weights."""
     tokens = random_tokens(backend, context + positions)
-    pages = prefilled(backend, tokens[:context], positions, slots=options.get("slots"))
-    logits = forced(backend, tokens, pages, positions, **options)
-    comparison = Reference.compute(checkpoint, tokens, positions, backend.dtype, backend.device).compare(logits)
+    with backend.network.recording_routes() as routes:
+        pages = prefilled(backend, tokens[:context], positions, slots=options.get("slots"))
+        logits = forced(backend, tokens, pages, positions, **options)
+    assert (routes[context - 1 : len(tokens) - 1, -1] >= 0).all()
+    comparison = Reference.compute(checkpoint, tokens, positions, backend.dtype, backend.device, routes).compare(logits)
     assert comparison.passed, comparison
 
 

@@ -148,6 +148,7 @@ class KernelBackend:
             candidates=self._candidates.data_ptr(),
             signals=self._host.signals.ctypes.data,
             profile=self._phase_ns.data_ptr(),
+            routes=None if network.routes is None else network.routes.data_ptr(),
             timeout_ns=self.machine.info.timeout_ns,
             mask_patience_ns=_MASK_PATIENCE_NS,
             record_tag=self.launches,

@@ -1,6 +1,7 @@
 """A loaded model and its PyTorch forward: every backend's prefill, and all of the torch backend's arithmetic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -47,6 +48,7 @@ class Network:
         self.peers = peers
         self.pool = pool
         self.states = states
+        self.routes: Tensor | None = None
         self.rope_table = model.rope.table(max_positions, pool.device)
         self._page_tokens = model.cache_shape.page_tokens
         self._stages = [(stage.block, loaded) for stage, loaded in zip(model.stages, weights[0], strict=True)]
@@ -80,6 +82,20 @@ class Network:
         self.logits(residual[-1:])
         torch.cuda.synchronize(self.pool.device)
 
+    @contextmanager
+    def recording_routes(self) -> Iterator[Tensor]:
+        """int16 [position, layer, choice]: the experts of the one sequence that runs inside the block; -1 if none ran.
+
+        The kernel writes here too. Every shard chooses the same, so one process can record alone.
+        """
+        chosen = max((block.chosen for block, _ in self._stages if isinstance(block, Experts)), default=0)
+        shape = (len(self.rope_table), len(self._stages) // 2 - 1, chosen)
+        self.routes = torch.full(shape, -1, dtype=torch.int16, device=self.pool.device)
+        try:
+            yield self.routes
+        finally:
+            self.routes = None
+
     def prefill(self, tokens: Sequence[int], start: int, pages: Sequence[int], slots: Slots | None = None) -> None:
         """Writes the KV and state of `tokens`, which stand at `start` onwards, and computes nothing further."""
         self._run(tokens, start, pages, slots, cache_only=True)
@@ -107,6 +123,11 @@ class Network:
             self.copy_state(source, target)
         return self.states[target].unbind()
 
+    def _stage_routes(self, start: int, end: int) -> Mapping[int, Tensor]:
+        """By the index of each layer's second stage."""
+        layers = () if self.routes is None else self.routes[start:end].unbind(1)
+        return {2 * layer + 2: routes for layer, routes in enumerate(layers)}
+
     @torch.inference_mode()
     def _run(
         self, tokens: Sequence[int], start: int, pages: Sequence[int], slots: Slots | None, cache_only: bool
@@ -117,12 +138,15 @@ class Network:
         page_numbers = torch.tensor(pages[:page_count], device=self.pool.device)
         span = Span(start, end, page_numbers, self._page_tokens, self.rope_table)
         ids, states = torch.tensor(tokens, device=self.pool.device), self._layer_states(start, end, slots)
+        routes = self._stage_routes(start, end)
         with torch.cuda.device_of(self.pool):  # Triton launches on the thread's current device
             if self._shards:
-                return self._shards.run(ids, span, self._layers, states, cache_only)
-            return [self._run_whole(ids, span, iter(states), cache_only)]
+                return self._shards.run(ids, span, self._layers, states, routes, cache_only)
+            return [self._run_whole(ids, span, iter(states), routes, cache_only)]
 
-    def _run_whole(self, tokens: Tensor, span: Span, states: Iterator[Tensor], cache_only: bool) -> Residual:
+    def _run_whole(
+        self, tokens: Tensor, span: Span, states: Iterator[Tensor], routes: Mapping[int, Tensor], cache_only: bool
+    ) -> Residual:
         """Prefill is bound by the host, so a model of one shard pays nothing for mixing."""
         layers = iter(self._layers)
         for index, (block, weights) in enumerate(self._stages):
@@ -137,8 +161,10 @@ class Network:
                     residual.add(block.forward(weights, residual, span, layer))
                 case DeltaNet():
                     residual.add(block.forward(weights, residual, next(states)))
-                case Mlp() | Experts():
+                case Mlp():
                     residual.add(block.forward(weights, residual))
+                case Experts():
+                    residual.add(block.forward(weights, residual, routes.get(index)))
         return residual
 
     @torch.inference_mode()

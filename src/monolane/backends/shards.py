@@ -4,7 +4,7 @@ Outputs travel between processes in the model's type. A 16-bit sum rounds what o
 rounding the residual, as transformers does, and it is half the bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,13 @@ class Shards:
         self._stages = list(zip(model.stages, zip(*weights, strict=True), strict=True))
 
     def run(
-        self, tokens: Tensor, span: Span, layers: Sequence[Tensor], states: Sequence[Tensor], cache_only: bool
+        self,
+        tokens: Tensor,
+        span: Span,
+        layers: Sequence[Tensor],
+        states: Sequence[Tensor],
+        routes: Mapping[int, Tensor],
+        cache_only: bool,
     ) -> Sequence[Residual]:
         """The local lanes' residuals, or the one that shards have in common. `layers` and `states` are shard-major."""
         caches, memories = self._by_layer(layers), self._by_layer(states)
@@ -45,8 +51,10 @@ class Shards:
                     outputs = [block.forward(own, residual, span, cache) for own, residual, cache in shards]
                 case DeltaNet():
                     outputs = [block.forward(*each) for each in zip(weights, read, memories.pop(0), strict=True)]
-                case Mlp() | Experts():
+                case Mlp():
                     outputs = [block.forward(*each) for each in zip(weights, read, strict=True)]
+                case Experts():
+                    outputs = [block.forward(*each, routes.get(index)) for each in zip(weights, read, strict=True)]
                 case _:
                     continue
             updates = self._mixed(outputs, stage.mix, index, others) if self._model.lanes else [self._sum(outputs)]

@@ -52,11 +52,16 @@ class Experts:
             parameters["down_bias"] = Parameter({"down_bias": hiddens}, None, None, read)
         return parameters
 
-    def forward(self, weights: Weights, residual: Residual) -> Tensor:
-        """What the block adds to the residual. No shape depends on the routing, so the host never waits for it."""
+    def forward(self, weights: Weights, residual: Residual, routes: Tensor | None = None) -> Tensor:
+        """What the block adds to the residual. No shape depends on the routing, so the host never waits for it.
+
+        `routes` gets each token's chosen experts.
+        """
         x = residual.normalized(weights.vectors["norm"], self.eps)
         numbers = torch.arange(self.held, device=x.device)
         experts, shares = self.route(weights.matrices["router"].read(numbers), weights.vectors.get("router_bias"), x)
+        if routes is not None:
+            routes.copy_(experts[:, : self.chosen])
         # A pair is a token and one of its experts. Sorted by expert, each expert's pairs are consecutive rows.
         owners, pairs = experts.flatten().sort(stable=True)
         ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monolane.check.reference import reference_logits
-from monolane.check.ties import Routing, Upsets, near_ties, positions_set_aside
+from monolane.check.routing import Replay, upsets
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.engine.request import Request, Update
@@ -22,10 +22,11 @@ MAX_ERROR_RATIO = 1.5
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    error: float  # RMS over the logits of every position that is not set aside, against transformers in FP32
+    error: float  # RMS over the logits of every position, against transformers in FP32
     reference_error: float  # the same for transformers in 16 bits
     top_agreement: float  # the share of positions whose likeliest token is that of FP32
-    set_aside: int = 0  # how many of its worst positions each side left out, for near-ties in the routers
+    near_ties: int  # how often a token's experts in a layer differ from FP32's, by no more than rounding explains
+    misrouted: int  # and how often by more
 
     @property
     def ratio(self) -> float:
@@ -35,42 +36,44 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.ratio <= MAX_ERROR_RATIO
+        return self.ratio <= MAX_ERROR_RATIO and not self.misrouted
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Transformers' logits for the last positions of one text. One reference can judge many runs."""
+    """Transformers' logits for the last positions of one text. One can judge many runs that chose the same experts."""
 
     exact: Tensor  # computed in FP32
     rounded: Tensor  # computed in 16 bits
-    set_aside: int = 0  # the most positions that near-ties in the routers may excuse
-    excusable: float = 0.0  # the largest RMS error of one position that they can explain
+    near_ties: int = 0
+    misrouted: int = 0
 
     @classmethod
     def compute(
-        cls, checkpoint: Checkpoint, tokens: Sequence[int], positions: int, dtype: torch.dtype, device: torch.device
+        cls,
+        checkpoint: Checkpoint,
+        tokens: Sequence[int],
+        positions: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        routes: Tensor | None = None,
     ) -> "Reference":
-        """`dtype` is the 16-bit type."""
+        """`dtype` is the 16-bit type. With `routes`, both runs take those experts in place of their own."""
         run = partial(reference_logits, checkpoint, tokens, positions)
-        routings = Routing(), Routing()
-        exact, rounded = run(torch.float32, device, routings[0]), run(dtype, device, routings[1])
-        if not routings[0].logits or not (ties := near_ties(*routings)).any():
-            return cls(exact, rounded)
-        worst = max(_errors(each, exact).max().item() for each in (rounded, run(torch.float32, device, Upsets(ties))))
-        return cls(exact, rounded, positions_set_aside(ties, positions), MAX_ERROR_RATIO * worst)
+        if routes is None:
+            return cls(run(torch.float32, device), run(dtype, device))
+        exact, rounded = Replay(routes), Replay(routes)
+        logits = run(torch.float32, device, exact), run(dtype, device, rounded)
+        return cls(*logits, *upsets(exact, rounded, MAX_ERROR_RATIO))
 
     def compare(self, logits: Tensor) -> Comparison:
         logits = logits.to(self.exact.device)
-        ours, theirs = (_errors(each, self.exact).sort().values for each in (logits, self.rounded))
-        # Sorting puts NaN last. If any position is worse than a near-tie can make it, all of them count.
-        explained = ours[-1] <= self.excusable and theirs[-1].isfinite()
-        judged = len(ours) - (self.set_aside if explained else 0)
         return Comparison(
-            error=_rms(ours[:judged]),
-            reference_error=_rms(theirs[:judged]),
-            set_aside=len(ours) - judged,
+            error=_rms(logits - self.exact),
+            reference_error=_rms(self.rounded - self.exact),
             top_agreement=(logits.argmax(dim=1) == self.exact.argmax(dim=1)).float().mean().item(),
+            near_ties=self.near_ties,
+            misrouted=self.misrouted,
         )
 
 
@@ -106,19 +109,15 @@ def forced_logits(engine: Engine, tokens: Sequence[int], positions: int) -> Tens
 
 
 def check(checkpoint: Checkpoint, engine: Engine, tokens: Sequence[int], positions: int) -> Comparison:
-    logits = forced_logits(engine, tokens, positions)
+    with engine.backend.network.recording_routes() as routes:
+        logits = forced_logits(engine, tokens, positions)
     dtype = yardstick_dtype(engine.backend.dtype, checkpoint.stored_dtype)
-    return Reference.compute(checkpoint, tokens, positions, dtype, engine.backend.device).compare(logits)
+    return Reference.compute(checkpoint, tokens, positions, dtype, engine.backend.device, routes).compare(logits)
 
 
 def yardstick_dtype(running: torch.dtype, stored: torch.dtype) -> torch.dtype:
     """The 16-bit type in which transformers runs: the engine's, or else the checkpoint's, or else BF16."""
     return next(dtype for dtype in (running, stored, torch.bfloat16) if dtype.itemsize == 2)
-
-
-def _errors(logits: Tensor, exact: Tensor) -> Tensor:
-    """Each position's RMS error."""
-    return (logits - exact).square().mean(dim=1).sqrt()
 
 
 def _rms(values: Tensor) -> float:

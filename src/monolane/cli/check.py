@@ -62,11 +62,13 @@ def check(
         print(f"RMS logit error against transformers in float32: {result.error:.3g}")
         print(f"The same for transformers in {yardstick}: {result.reference_error:.3g}")
         print(f"Same likeliest token as float32: {result.top_agreement:.1%}")
-        if result.set_aside:
-            print(f"Left out of both errors for near-ties in the routers: the worst {result.set_aside:,} positions")
+        if result.near_ties or result.misrouted:
+            print(f"Other experts than float32's: {result.near_ties:,} near-ties, {result.misrouted:,} wrong choices")
         print(f"{verdict}: the ratio is {result.ratio:.2f}, and {compare.MAX_ERROR_RATIO} is allowed", flush=True)
     if math.isnan(result.ratio):
         culprit = f"transformers in {yardstick}" if math.isfinite(result.error) else "the backend"
         raise MonolaneError(f"the logits of {culprit} cannot be compared: they are NaN, infinite or constant")
+    if result.misrouted:
+        raise MonolaneError(f"the routers made {result.misrouted:,} choices that rounding does not explain")
     if not result.passed:
         raise MonolaneError(f"the logit error is {result.ratio:.2f} times that of transformers in {yardstick}")

@@ -46,6 +46,7 @@ class Experts {
     if (self.warp < WIDTH && self.is_live<WIDTH>(self.warp)) route(self);
     sync_consumers();
     if (self.thread() == 0) barrier_arrive(shared().routed);
+    if (self.launch.routes && block_index() == 0) report<WIDTH>(self);
     self.mark_work(Phase::ROUTER);
 
     for_each_column<WIDTH>(self, [&](const Route* routes) {
@@ -135,6 +136,15 @@ class Experts {
     return ((bits >> 31 ? ~bits : bits | 1u << 31) | EXPERT_MASK) - expert;
   }
   static DEVICE float logit_of(u32 key) { return as_float((key >> 31 ? key & ~(1u << 31) : ~key) & ~EXPERT_MASK); }
+
+  // For the check. The warps have nothing else to do until the experts' first bytes land.
+  template <int WIDTH>
+  static DEVICE void report(Consumer& self) {
+    if (self.warp >= WIDTH || !self.is_live<WIDTH>(self.warp) || self.lane >= PICKS) return;
+    const u64 position = column_at<WIDTH>(self.launch, self.warp).position;
+    const u64 row = position * (CACHE_LAYERS + STATE_LAYERS) + self.cache_layer + self.state_layer - 1;
+    self.launch.routes[row * PICKS + self.lane] = u16(shared().routes[self.warp][self.lane].expert);
+  }
 
   // A column's warp picks its experts. Every SM does so for itself, which saves an exchange.
   static DEVICE void route(Consumer& self) {

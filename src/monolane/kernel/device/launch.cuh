@@ -108,6 +108,7 @@ struct Launch {
   float* candidates;  // the sampler's, -infinity where no token stands
   u64* signals;       // in host memory
   u64* profile;       // [block][phase][wait or work], in ns
+  u16* routes;        // [position][layer][choice], or null: the chosen experts, for the check
   u64 timeout_ns;     // for one pass
   u64 mask_patience_ns;
   u32 record_tag;  // differs from that of earlier launches, so the host need not clear the records

@@ -1,0 +1,38 @@
+"""Routers in the check. Rounding decides a near-tie, and another expert moves the logits far more than rounding does.
+
+So transformers runs the experts that we chose, and the choices are judged apart from the arithmetic.
+"""
+
+import torch
+from torch import Tensor
+
+
+class Replay:
+    """Holds one run of transformers to our experts, and keeps its routers' logits."""
+
+    def __init__(self, routes: Tensor) -> None:
+        """`routes` is from `Network.recording_routes`."""
+        self._routes = routes
+        self.layers: list[tuple[Tensor, Tensor]] = []  # logits [token, expert] and experts [token, choice], on the host
+
+    def __call__(self, layer: int, logits: Tensor, experts: Tensor) -> Tensor:
+        ours = self._routes[: len(experts), layer].to(experts)
+        experts = torch.where(ours < 0, experts, ours)
+        self.layers.append((logits.float().cpu(), experts.cpu()))
+        return experts
+
+
+def upsets(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:
+    """How often a token's experts in a layer were not FP32's: by a near-tie, and by more.
+
+    A near-tie is within `allowance` times the most that 16-bit rounding moved any margin between that layer's experts.
+    """
+    near_ties = misrouted = 0
+    for (logits, experts), (other, _) in zip(exact.layers, rounded.layers, strict=True):
+        least, most = (other - logits).aminmax(dim=1)
+        taken = logits.gather(1, experts).sort(dim=1, descending=True).values
+        margins = (logits.topk(experts.shape[1]).values - taken).abs().amax(dim=1)
+        near = margins <= allowance * (most - least).max()
+        near_ties += int((near & (margins > 0)).sum())
+        misrouted += int((~near).sum())
+    return near_ties, misrouted
