@@ -79,9 +79,13 @@ def test_a_sound_kernel_is_labelled_and_the_check_leaves_no_trace(llama, mi300x)
     assert torch.equal(*(decode(each, prompt, prefilled(each, prompt, 2), 2)[1] for each in (checked, unchecked)))
 
 
+def use_gelu(launch):
+    launch.pace.ns_per_mb = 1
+
+
 def test_a_kernel_with_a_slightly_wrong_gate_is_refused(llama, mi300x):
     with pytest.raises(MonolaneError, match=r'check on the simulator .* in attention layer 1 are .* backend="torch"'):
-        load(llama, mi300x(bandwidth_bytes_per_s=1e12))
+        load(llama, mi300x(use_gelu))
 
 
 def turn_too_little(launch):

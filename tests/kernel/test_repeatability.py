@@ -30,7 +30,8 @@ def test_a_hundred_runs_give_the_same_bits_wherever_they_stop_and_however_they_a
     pages = prefilled(backend, prompt, steps)
     expected, expected_logits = decode(backend, prompt, pages, steps, SAMPLING)
     for attempt in range(100):
-        monkeypatch.setattr(backend, "pace", Mock(return_value=PACES[attempt % len(PACES)]))
+        pace = PACES[attempt % len(PACES)]
+        monkeypatch.setattr("monolane.backends.kernel.pace_launch", Mock(return_value=(pace, steps)))
         first, logits = decode(backend, prompt, pages, attempt % steps + 1, SAMPLING)
         rest = []
         if len(first) < steps:

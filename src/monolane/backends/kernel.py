@@ -18,7 +18,7 @@ from monolane.backends.loading import load_weights, local_shards
 from monolane.backends.machine import UNTRIED, WAY_OUT, Machine
 from monolane.backends.network import Network
 from monolane.backends.options import BackendOptions
-from monolane.backends.pace import choose_pace, middle_position
+from monolane.backends.pace import pace_launch
 from monolane.backends.peers import ALONE, Peers
 from monolane.backends.protocol import BackendInfo, Job, Slots, Token
 from monolane.backends.sim import Simulator
@@ -128,9 +128,6 @@ class KernelBackend:
     def decode(self, jobs: Sequence[Job]) -> KernelRun:
         return self._launch(self.network, jobs, self.speculates, self.machine.info.longest_run_s)
 
-    def pace(self, jobs: Sequence[Job]) -> abi.Pace:
-        return choose_pace(self.plan, self.machine.info.bandwidth_bytes_per_s, [middle_position(job) for job in jobs])
-
     def _launch(self, network: Network, jobs: Sequence[Job], drafts: bool, longest_s: float = math.inf) -> KernelRun:
         self.launches += 1
         self._host.signals[:] = 0
@@ -139,6 +136,7 @@ class KernelBackend:
         uploads = Uploads(self.device)
         states = network.states
         drafts = drafts and column_bits > 0 and states is None
+        pace, paced_tokens = pace_launch(self.plan, self.machine.info.bandwidth_bytes_per_s, jobs)
         arguments = abi.Launch(
             weights=self._weights.data_ptr(),
             cache=network.pool.data_ptr(),
@@ -152,7 +150,7 @@ class KernelBackend:
             timeout_ns=self.machine.info.timeout_ns,
             mask_patience_ns=_MASK_PATIENCE_NS,
             record_tag=self.launches,
-            pace=self.pace(jobs),
+            pace=pace,
             job_count=len(jobs),
             column_bits=column_bits,
             jobs=tuple(
@@ -161,7 +159,9 @@ class KernelBackend:
             inboxes=self._inboxes.for_next_launch() if self._inboxes else (),
             first_shard=self._shards.start,
         )
-        return KernelRun(channels, self._host, self._launcher(arguments), (self, jobs, uploads), longest_s)
+        return KernelRun(
+            channels, self._host, self._launcher(arguments), (self, jobs, uploads), longest_s, paced_tokens
+        )
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:

@@ -58,12 +58,12 @@ class Channel:
         if job.masked and host.leads:
             self.mask[:] = 0
         self._tags = [tag] * words
-        self._read = 0
+        self.tokens_read = 0
 
     def new_tokens(self) -> list[Token]:
         tokens = []
-        while self._read < self.max_tokens and self.records[self._read, :, 1].tolist() == self._tags:
-            payloads = self.records[self._read, :, 0]
+        while self.tokens_read < self.max_tokens and self.records[self.tokens_read, :, 1].tolist() == self._tags:
+            payloads = self.records[self.tokens_read, :, 0]
             first = int(payloads[0])
             chosen, logprobs = first % (1 << abi.DRAFTED_SHIFT), None
             if self.logprobs is not None:
@@ -71,7 +71,7 @@ class Channel:
                 logprobs = dict(zip(ids, values, strict=True))
             drafted = first % (1 << abi.ACCEPTED_SHIFT) >> abi.DRAFTED_SHIFT
             tokens.append(Token(chosen, logprobs, drafted, bool(first >> abi.ACCEPTED_SHIFT)))
-            self._read += 1
+            self.tokens_read += 1
         return tokens
 
     def send_mask(self, mask: Mask) -> None:
@@ -82,15 +82,22 @@ class Channel:
         for shard, own in enumerate(tiles):
             part = given[shard * self._shard_tiles : (shard + 1) * self._shard_tiles]
             own[: len(part)] = part
-        tiles |= (self._read + 1) << 32
+        tiles |= (self.tokens_read + 1) << 32
         self.mask.view(np.int64)[..., 0] = tiles.reshape(shards, tiles_per_sm, sms).swapaxes(1, 2)
 
 
 class KernelRun:
     def __init__(
-        self, channels: Sequence[Channel], host: HostMemory, ended: Ended, keep: object, longest_s: float
+        self,
+        channels: Sequence[Channel],
+        host: HostMemory,
+        ended: Ended,
+        keep: object,
+        longest_s: float,
+        most_tokens: int,
     ) -> None:
-        """`keep` is whatever must stay alive while the kernel runs. After `longest_s` it is asked to stop."""
+        """`keep` is whatever must stay alive while the kernel runs. It is asked to stop at either of the limits."""
+        self._most_tokens = most_tokens
         self._deadline_s = time.monotonic() + longest_s
         self._channels = channels
         self._host = host
@@ -103,7 +110,7 @@ class KernelRun:
         if self._fault is not None:
             self.over = True
             raise self._fault
-        if time.monotonic() > self._deadline_s:
+        if time.monotonic() > self._deadline_s or self._channels[0].tokens_read >= self._most_tokens:
             self.stop()
         if any(tokens := self._new_tokens()):
             return tokens

@@ -12,17 +12,24 @@ from monolane.kernel.plan import Plan
 # take several times as long behind a saturated stream, so a little slack pays.
 _LAYER_US = (9, 16, 23)  # without what is urgent, at the datasheet's bandwidth
 _SHARES = (0.8, 0.875, 0.975)  # of that bandwidth
-_LONG_ANSWER_TOKENS = 32_768  # most answers with no limit of their own end well before the context does
+_DRIFT = 1.04  # of the right pace during one launch; another launch costs about a millisecond
 
 
-def middle_position(job: Job) -> int:
-    """A launch has one pace, while its contexts grow. Too fast a pace costs less than too slow a one."""
-    return len(job.tokens) + min(job.max_tokens, _LONG_ANSWER_TOKENS) // 2
+def pace_launch(plan: Plan, bandwidth_bytes_per_s: float | None, jobs: Sequence[Job]) -> tuple[abi.Pace, int]:
+    """A launch has one pace, while its contexts grow. Returns it, and for how many tokens of each job it is right."""
+
+    def after(tokens: int) -> abi.Pace:
+        return choose_pace(plan, bandwidth_bytes_per_s, [len(job.tokens) + tokens for job in jobs])
+
+    first, tokens = after(0), min(job.max_tokens for job in jobs)
+    while first.ns_per_mb > _DRIFT * after(tokens).ns_per_mb:
+        tokens //= 2
+    return after(tokens // 2), tokens
 
 
 def choose_pace(plan: Plan, bandwidth_bytes_per_s: float | None, positions: Sequence[int]) -> abi.Pace:
-    """For a launch whose jobs stand at these positions. A card of unknown bandwidth has no limit."""
-    if not bandwidth_bytes_per_s:
+    """For a launch whose jobs stand at these positions. Plain loads, and a card of unknown bandwidth, have no limit."""
+    if not bandwidth_bytes_per_s or not plan.target.bulk_copies:
         return abi.Pace()
     layers = (len(plan.model.stages) - 2) / 2
     layer_bytes = plan.local_shards * plan.paced_bytes(positions) / layers
