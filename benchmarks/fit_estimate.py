@@ -1,6 +1,7 @@
-"""Fits the costs behind `monolane estimate` to measured speeds: python benchmarks/fit_estimate.py [RESULTS]
+"""Fits the costs behind `monolane estimate` to measured speeds: python benchmarks/fit_estimate.py [RESULTS...]
 
-RESULTS has lines of `monolane bench --json`. The costs that this prints belong in src/monolane/estimate/timing.py.
+RESULTS have lines of `monolane bench --json`. Only the H200's are fitted to, and the other cards' test the fit.
+The costs that this prints belong in src/monolane/estimate/timing.py.
 """
 
 import argparse
@@ -16,11 +17,12 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from monolane.backends.cards import CARDS, Card
 from monolane.checkpoint.formats import Kind
 from monolane.estimate.opening import open_workload
-from monolane.estimate.timing import MEASURED_CARD, Costs, Phase, token_us
+from monolane.estimate.timing import FITTED_CARD, Costs, Phase, token_us
 
-RESULTS = Path(__file__).parent / "results" / "h200.jsonl"
+RESULTS = sorted((Path(__file__).parent / "results").glob("*.jsonl"))
 # All their rows stay out of the fit.
 HELD_OUT = {"Dense-2B", "Qwen3-1.7B", "Qwen2.5-Coder-1.5B", "Llama-3.1-8B", "gpt-oss-120b", "Qwen3.6-35B-A3B"}
 
@@ -43,6 +45,7 @@ _DAMPING = 1e-3  # keeps a cost in place if no measurement depends on it
 
 @dataclass(frozen=True)
 class Measurement:
+    card: Card
     model: str
     precision: str
     context: int
@@ -53,24 +56,29 @@ class Measurement:
     def shape(self) -> str:
         return self.model.removesuffix("-FP8")
 
+    @property
+    def in_fit(self) -> bool:
+        return self.card == FITTED_CARD and self.shape not in HELD_OUT
+
     def error(self, costs: Costs) -> float:
         """Of the expected speed, as a share of the measured."""
-        mean_us = fmean(token_us(phases, MEASURED_CARD.bandwidth_bytes_per_s, costs) for phases in self.halves)
+        mean_us = fmean(token_us(phases, self.card.bandwidth_bytes_per_s, costs) for phases in self.halves)
         return 1e6 / mean_us / self.tokens_per_s - 1
 
 
-def read(path: Path) -> Iterator[Measurement]:
-    """The rows of single requests without speculation, in the kernel, on the card that the costs are of."""
-    opened = cache(open_workload)
-    for row in map(json.loads, filter(str.strip, path.read_text().splitlines())):
+def read(paths: Sequence[Path]) -> Iterator[Measurement]:
+    """The rows of single requests without speculation, in the kernel, on a card that `estimate` knows."""
+    opened, cards = cache(open_workload), {name: card for card in CARDS.values() for name in card.device_names}
+    for row in (json.loads(line) for path in paths for line in path.read_text().splitlines() if line.strip()):
         alone = row["speculate"] == "off" and "decode_tokens_per_s" in row and row.keys().isdisjoint(_OTHERS)
-        if not alone or row["backend"] != "cuda" or row["device"] not in MEASURED_CARD.device_names:
+        if not alone or row["backend"] != "cuda" or row["device"] not in cards:
             continue
         workload, kind = opened(row["model"], 1, None), row["precision"].partition("-")[0]
         if kind in get_args(Kind) and not any(kind in phase.size_bytes for phase in workload.phases(0)):
             workload = opened(row["model"], 1, kind)  # it was quantised while loading
         halves = [workload.phases(row["context"] + row["tokens"] * quarters // 4) for quarters in (1, 3)]
-        yield Measurement(row["model"], row["precision"], row["context"], row["decode_tokens_per_s"], halves)
+        card = cards[row["device"]]
+        yield Measurement(card, row["model"], row["precision"], row["context"], row["decode_tokens_per_s"], halves)
 
 
 def fit(measurements: Sequence[Measurement], start: Costs = _START, steps: int = _STEPS) -> Costs:
@@ -94,15 +102,17 @@ def fit(measurements: Sequence[Measurement], start: Costs = _START, steps: int =
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
+    parser.add_argument("results", nargs="*", type=Path, default=RESULTS)
     measurements = list(read(parser.parse_args().results))
-    costs = fit([each for each in measurements if each.shape not in HELD_OUT])
+    costs = fit([each for each in measurements if each.in_fit])
     print("FITTED = Costs(", *(f"    {name}={value:.3g}," for name, value in asdict(costs).items()), ")\n", sep="\n")
-    print("| Model | Weights | Context | In the fit | Error | Error when fitted to all other shapes |")
-    print("|---|---|--:|---|--:|--:|")
-    without = cache(lambda shape: fit([each for each in measurements if each.shape != shape]))
+    print("| Card | Model | Weights | Context | In the fit | Error | Error when fitted to all other shapes |")
+    print("|---|---|---|--:|---|--:|--:|")
+    without = cache(
+        lambda shape: fit([each for each in measurements if each.card == FITTED_CARD and each.shape != shape])
+    )
     for each in measurements:
-        cells = (each.model, each.precision, f"{each.context:,}", "no" if each.shape in HELD_OUT else "yes")
+        cells = (each.card.name, each.model, each.precision, f"{each.context:,}", "yes" if each.in_fit else "no")
         errors = (f"{each.error(fitted):+.1%}" for fitted in (costs, without(each.shape)))
         print("|", " | ".join((*cells, *errors)), "|", flush=True)
 

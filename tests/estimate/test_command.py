@@ -39,9 +39,9 @@ def test_a_model_that_is_not_yet_built_runs_like_a_real_one_of_its_size():
     ("arguments", "reason"),
     [
         (["Dense-2B"], None),
-        (["Dense-2B", "--gpu", "h100"], "no card but the H200"),
+        (["Dense-2B", "--gpu", "h100"], "fitted to the H200 alone"),
         (["Dense-2B", "--gpu", "rubin"], "only announced"),
-        (["Dense-2B", "--bandwidth", 4.8], "no card but the H200"),
+        (["Dense-2B", "--bandwidth", 4.8], "fitted to the H200 alone"),
         (["Dense-2B", "--gpus", 2], "all-reduce is an assumption"),
         (["Kimi-K2.6"], "not supported yet"),
         (["--params", 1e9], "taken as dense"),

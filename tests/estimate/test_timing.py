@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import fit_estimate
 from monolane.estimate.opening import open_workload
-from monolane.estimate.timing import FITTED, Costs, Phase, token_us
+from monolane.estimate.timing import FITTED, FITTED_CARD, Costs, Phase, token_us
 
 # At 1 TB/s, a megabyte streams in one microsecond.
 ROUND = Costs(
@@ -63,12 +63,19 @@ def measurements():
 
 
 def test_shapes_left_out_of_the_fit_are_within_a_tenth_of_their_measured_speed(measurements):
-    left_out = [each for each in measurements if each.shape in fit_estimate.HELD_OUT]
+    left_out = [each for each in measurements if each.card == FITTED_CARD and not each.in_fit]
     assert {each.shape for each in left_out} == fit_estimate.HELD_OUT
     assert [(each.model, each.context) for each in left_out if abs(each.error(FITTED)) > 0.1] == []
 
 
+def test_the_costs_carry_to_an_h100_within_a_tenth_but_for_the_two_cases_that_the_docs_name(measurements):
+    on_h100 = [each for each in measurements if each.card.name == "H100"]
+    beyond = [(each.model, each.precision, each.context) for each in on_h100 if abs(each.error(FITTED)) > 0.1]
+    assert len(on_h100) == 35
+    assert beyond == [("Dense-2B", "int4-g128", 128), ("Qwen3-0.6B", "bfloat16", 128)]
+
+
 def test_the_costs_are_those_that_the_other_shapes_give(measurements):
-    kept = [each for each in measurements if each.shape not in fit_estimate.HELD_OUT]
+    kept = [each for each in measurements if each.in_fit]
     costs = fit_estimate.fit(kept, replace(FITTED, phase_us=2), steps=3)
     assert asdict(costs) == pytest.approx(asdict(FITTED), rel=0.01)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monolane.backends.cards import Card
 from monolane.errors import MonolaneError
-from monolane.estimate.timing import ALL_REDUCE_US, MEASURED_CARD, token_us
+from monolane.estimate.timing import ALL_REDUCE_US, FITTED_CARD, token_us
 from monolane.estimate.workload import Workload
 
 JOB_TOKENS = 50_000
@@ -82,9 +82,9 @@ def forecast(workload: Workload, card: Card, context: int = 0, mbu: float | None
 def hardware_notes(card: Card, gpus: int, mbu: float | None) -> list[str]:
     """Why every speed on this hardware is a projection, if it is."""
     notes = []
-    if card.bandwidth_bytes_per_s != MEASURED_CARD.bandwidth_bytes_per_s or card.name != MEASURED_CARD.name:
+    if card.bandwidth_bytes_per_s != FITTED_CARD.bandwidth_bytes_per_s or card.name != FITTED_CARD.name:
         announced = ", and this card's figures are only announced" if card.announced else ""
-        notes.append(f"we have measured no card but the {MEASURED_CARD.name}{announced}")
+        notes.append(f"the costs are fitted to the {FITTED_CARD.name} alone{announced}")
     if gpus > 1:
         assumed = f", and {ALL_REDUCE_US:g} microseconds for an all-reduce is an assumption" if mbu is None else ""
         notes.append(f"we have never measured several GPUs{assumed}")

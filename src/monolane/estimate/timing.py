@@ -8,10 +8,10 @@ from monolane.backends.cards import CARDS
 
 Arithmetic = Literal["plain", "fp8", "int4", "mxfp4"]
 
-MEASURED_CARD = CARDS["h200"]
+FITTED_CARD = CARDS["h200"]
 ALL_REDUCE_US = 3.0  # assumed, not fitted: the bound that Kog gives for its own between eight GPUs
 WINDOW_COLUMNS = 4096  # of a product's input, which a Hopper's SM holds in registers at a time
-_RING_BYTES = 132 * 200_000  # of all the measured card's SMs together
+_RING_BYTES = 132 * 200_000  # of all the fitted card's SMs together
 _PER_US = 1e6  # bytes in a microsecond at 1 TB/s
 
 
@@ -42,23 +42,23 @@ class Costs:
 # From benchmarks/fit_estimate.py.
 FITTED = Costs(
     stream_share=0.921,
-    phase_us=1.25,
-    recurrence_us=5.14,
-    window_us=1.39,
-    plain_tb_per_s=5.75,
-    fp8_tb_per_s=5.2,
+    phase_us=1.24,
+    recurrence_us=4.89,
+    window_us=1.48,
+    plain_tb_per_s=5.71,
+    fp8_tb_per_s=5.17,
     int4_tb_per_s=5.15,
-    mxfp4_tb_per_s=3.49,
+    mxfp4_tb_per_s=3.59,
 )
 
 
 def token_us(phases: Iterable[Phase], bandwidth_bytes_per_s: float, costs: Costs = FITTED) -> float:
     """Follows the ring through the phases: it fills while the SMs wait, and drains while they work.
 
-    Latencies are the measured card's on every card. A faster card is taken to have more SMs in proportion to its
+    Latencies are the fitted card's on every card. A faster card is taken to have more SMs in proportion to its
     bandwidth, and a slower one to have as many, as an H100 has.
     """
-    sms = max(1.0, bandwidth_bytes_per_s / MEASURED_CARD.bandwidth_bytes_per_s)
+    sms = max(1.0, bandwidth_bytes_per_s / FITTED_CARD.bandwidth_bytes_per_s)
     ring_bytes, stream_bytes_per_us = _RING_BYTES * sms, costs.stream_share * bandwidth_bytes_per_s / 1e6
     rates = {
         "plain": costs.plain_tb_per_s,

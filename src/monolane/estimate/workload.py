@@ -21,7 +21,7 @@ class Workload(Protocol):
 
     @property
     def caveat(self) -> str | None:
-        """Why its speed is a projection even on the card that was measured."""
+        """Why its speed is a projection even on the card that the costs are fitted to."""
 
     @property
     def max_positions(self) -> int | None:
