@@ -6,13 +6,17 @@ READY  := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 DEVICE_SOURCES := $(shell find src tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-builds test-cards lint format
+.PHONY: run test test-slow test-builds test-cards lint format
 
 run: $(READY)
 	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --max-tokens 256
 
 test: $(READY)
-	$(PYTEST) -m "not more_builds"
+	$(PYTEST) -m "not slow and not more_builds"
+
+# What starts a browser, a cluster or several processes, or waits for a time limit.
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 # The builds for NVIDIA's other cards, and more for Hopper. They would take `make test` past ten minutes.
 test-builds: $(READY)
