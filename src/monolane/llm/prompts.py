@@ -12,6 +12,7 @@ from monolane.errors import ContextOverflowError, RequestError
 from monolane.llm.request import Chat, Completion
 from monolane.text.calls import CallFormat
 from monolane.text.fim import Fim
+from monolane.text.options import TextOptions
 from monolane.text.parser import Thinking
 from monolane.text.template import ChatTemplate
 from monolane.text.tokenizer import Tokenizer
@@ -39,10 +40,13 @@ class Prompt:
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer | None, limit_tokens: int) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, limit_tokens: int, text: TextOptions | None = None) -> None:
         self._tokenizer = tokenizer
         self._limit_tokens = limit_tokens
         self._fim = None if tokenizer is None else Fim.find(tokenizer.controls)
+        self._default_kwargs = text.default_template_kwargs if text else {}
+        if self._default_kwargs:
+            _ = self.template  # which refuses bad ones now, and not at every request
 
     def tokenizer_for(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -51,7 +55,7 @@ class Prompts:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer_for("a chat"))
+        return ChatTemplate(self.tokenizer_for("a chat"), self._default_kwargs)
 
     def build(self, given: Chat | Completion) -> Prompt:
         if isinstance(given, Chat):

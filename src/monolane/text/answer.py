@@ -11,14 +11,21 @@ from monolane.text.tokenizer import Detokenizer, Tokenizer
 class Answer:
     """It goes token by token, so that how tokens are grouped in time changes nothing."""
 
-    def __init__(self, tokenizer: Tokenizer, parser: Parser, stop_strings: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        parser: Parser,
+        stop_strings: Sequence[str] = (),
+        *,
+        skip_special_tokens: bool = True,
+    ) -> None:
         self.parser = parser
         self.stop_string: str | None = None  # the one that ended the answer
         self.reasoning_tokens = 0
         self._decoder = Detokenizer(tokenizer)
         self._stops = Stops(stop_strings) if stop_strings else None
         controls = tokenizer.controls
-        self._hidden_ids = controls.special_ids
+        self._hidden_ids = controls.special_ids if skip_special_tokens else frozenset()
         # A special token has no text, yet clients name such tokens as stop strings.
         self._hidden_stops = {controls.ids[text]: text for text in stop_strings if text in controls.ids}
 

@@ -20,7 +20,7 @@ _CALL_FORMATS: tuple[CallFormat, ...] = (Hermes(), QwenXml())
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, default_variables: Mapping[str, Any] | None = None) -> None:
         self._pretrained = tokenizer.pretrained
         self._controls = tokenizer.controls
         if not self._pretrained.chat_template:
@@ -28,6 +28,7 @@ class ChatTemplate:
         # These would steer transformers rather than reach the template; `chat_template` would replace it.
         self._reserved = {"messages", *inspect.signature(self._pretrained.apply_chat_template).parameters}
         self._reserved.remove("documents")
+        self._defaults = self._checked("the default chat template kwargs", default_variables)
         self._order = Order(
             first_system=self._keeps("system", "user"),
             late_system=self._keeps("user", "assistant", "system", "user"),
@@ -62,11 +63,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> tuple[str, Thinking]:
         """The prompt, for `Tokenizer.encode_packed`, and where its end leaves the model's reasoning."""
-        if not isinstance(variables, Mapping | None):
-            raise RequestError("chat_template_kwargs must be an object")
-        variables = self._controls.shield_json("chat_template_kwargs", variables or {})
-        if reserved := self._reserved & variables.keys():
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}")
+        variables = self._defaults | self._checked("chat_template_kwargs", variables)
         chat = arrange(normalise(messages, self._controls), self._order)
         if not self._replays_calls and any("tool_calls" in message for message in chat):
             raise RequestError("this model's chat template cannot take tools, and the conversation holds tool calls")
@@ -88,6 +85,14 @@ class ChatTemplate:
         if begun and not text[-1:].isspace():
             text += begun[len(begun.rstrip()) :]  # the template trimmed it, and the model would write it a second time
         return text, self._thinking(text, begun)
+
+    def _checked(self, what: str, variables: Mapping[str, Any] | None) -> dict[str, Any]:
+        if not isinstance(variables, Mapping | None):
+            raise RequestError(f"{what} must be an object")
+        shielded: dict[str, Any] = self._controls.shield_json(what, variables or {})
+        if reserved := self._reserved & shielded.keys():
+            raise RequestError(f"{what} cannot set {min(reserved)}")
+        return shielded
 
     def _thinking(self, prompt: str, continued: str | None) -> Thinking:
         if not self._thinks:

@@ -14,6 +14,7 @@ from monolane.checkpoint.tokenizer_files import has_tokenizer, refuse_damaged, w
 from monolane.errors import MonolaneError, one_line
 from monolane.text.controls import Controls, valid_text
 from monolane.text.encoder import Encoder
+from monolane.text.options import TextOptions
 
 _TEKKEN_TOKEN = b'"<SPECIAL_999>"'  # the last of the thousand ids that it keeps for control tokens
 
@@ -35,9 +36,12 @@ class Tokenizer:
         self._opening_ids: list[int] = probe.ids[: [*probe.sequence_ids, 0].index(0)]
 
     @classmethod
-    def open(cls, folder: Path | None) -> "Tokenizer | None":
-        """None where there are no tokenizer files."""
+    def open(cls, folder: Path | None, text: TextOptions | None = None) -> "Tokenizer | None":
+        """None where there are no tokenizer files. The folder need not be the model's."""
+        template = text.template_source() if text else None
         if folder is None or not has_tokenizer(folder):
+            if template is not None:
+                raise MonolaneError("a chat template was given, but the model has no tokenizer files")
             return None
         from transformers import AutoTokenizer
 
@@ -46,10 +50,23 @@ class Tokenizer:
             # handing the folder to mistral-common, whose tokenizer has no backend and renders no template.
             options = {"trust_remote_code": False, "local_files_only": True, "fix_mistral_regex": _is_tekken(plain)}
             try:
-                return cls(AutoTokenizer.from_pretrained(plain, **options))
+                tokenizer = cls(AutoTokenizer.from_pretrained(plain, **options))
             except Exception as error:  # the tokenizers library raises plain `Exception`
                 refuse_damaged(folder)
                 raise MonolaneError(f"the tokenizer in {folder} cannot be loaded: {one_line(error)}") from error
+        if template is not None:
+            tokenizer._replace_template(template)
+        return tokenizer
+
+    def _replace_template(self, source: str) -> None:
+        """Tries it at once, so that a broken one stops the start and not every request."""
+        self.pretrained.chat_template = source
+        try:
+            trial = [{"role": "user", "content": "Hello"}]
+            self.pretrained.apply_chat_template(trial, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may fail in any way
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise MonolaneError(f"the given chat template fails{line}: {one_line(error)}") from error
 
     def __len__(self) -> int:
         return len(self._bytes)
