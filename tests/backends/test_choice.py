@@ -32,6 +32,8 @@ TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
         {"max_model_len": 0},
         {"max_model_len": "9"},
         {"kv_cache_gb": -1},
+        {"gpu_memory_utilization": 0},
+        {"gpu_memory_utilization": 90},
         {"kv_cache_gb": float("nan")},
     ],
 )

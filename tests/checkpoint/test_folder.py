@@ -157,7 +157,7 @@ def test_weights_are_fetched_after_the_config_is_accepted_and_report_progress(fo
     shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
     reported = []
 
-    def download(repo, name, tqdm_class, revision=COMMIT):
+    def download(repo, name, tqdm_class, cache_dir, revision):
         if not (snapshot / name).exists():
             with tqdm_class(total=30, initial=10) as bar, tqdm_class(total=30) as transfer_bar:
                 bar.update(20)
@@ -171,7 +171,7 @@ def test_weights_are_fetched_after_the_config_is_accepted_and_report_progress(fo
         yield reported.append
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    monkeypatch.setattr("monolane.checkpoint.folder.fetch_description", lambda repo: hub.Snapshot(repo, snapshot))
+    monkeypatch.setattr("monolane.checkpoint.folder.fetch_description", lambda repo, **_: hub.Snapshot(repo, snapshot))
     edit_config(snapshot, hidden_act="gelu")
     assert "hidden_act" in refusal("some/model")
     edit_config(snapshot, hidden_act="silu")

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from monolane.checkpoint.hub import fetch_config, fetch_description, fetch_weights
+from monolane.checkpoint.hub import fetch_config, fetch_description, fetch_tokenizer, fetch_weights
 from monolane.errors import MonolaneError
 from monolane.progress import silent
 
 COMMIT = "a" * 40
-FILES = ("config.json", "generation_config.json", "model.safetensors")
+FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
 
 
 @pytest.fixture
@@ -28,6 +28,11 @@ def hub(tmp_path, monkeypatch):
             state.paths.append(self.path)
             if state.drops(self.path):
                 self.connection.shutdown(socket.SHUT_RDWR)
+                return
+            if "/resolve/absent/" in self.path:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "RevisionNotFound")
+                self.end_headers()
                 return
             name = self.path.rpartition("/")[2]
             tree = [{"type": "file", "path": each, "size": len(each), "oid": COMMIT} for each in FILES]
@@ -83,3 +88,23 @@ def test_a_small_file_that_does_not_arrive_is_an_error(hub):
     hub.drops = lambda path: path.endswith("generation_config.json")
     with pytest.raises(MonolaneError, match="tokenizer or generation config"):
         fetch_description("some/model")
+
+
+def test_a_revision_goes_to_the_download_folder_and_is_found_there_offline(hub, tmp_path):
+    snapshot = fetch_description("some/model", "v2", tmp_path / "elsewhere")
+    fetch_weights(snapshot, ["model.safetensors"], silent)
+    assert hub.paths[0] == "/some/model/resolve/v2/config.json"
+    assert not any("/main" in path for path in hub.paths)
+    assert [path.name for path in tmp_path.iterdir()] == ["elsewhere"]
+    assert (snapshot.folder / "model.safetensors").exists()
+    with pytest.raises(MonolaneError, match="has no such revision"):
+        fetch_description("some/model", "absent")
+    hub.drops = lambda path: True
+    assert fetch_description("some/model", "v2", tmp_path / "elsewhere").folder == snapshot.folder
+    with pytest.raises(MonolaneError, match="of revision v3 is not cached"):
+        fetch_description("some/model", "v3", tmp_path / "elsewhere")
+
+
+def test_another_models_tokenizer_comes_without_its_weights(hub):
+    names = {path.name for path in fetch_tokenizer("some/model").folder.iterdir()}
+    assert names == {"config.json", "tokenizer_config.json", "tokenizer.json"}

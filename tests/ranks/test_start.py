@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -110,12 +111,12 @@ def test_a_rank_that_dies_or_stops_while_starting_takes_the_others_with_it(folde
 
 
 @needs_devices
-def test_an_error_in_a_followers_load_alone_is_the_one_error(tmp_path, capfd):
-    checkpoint = Checkpoint.open(write_checkpoint(tmp_path))
+def test_an_error_in_a_followers_load_alone_is_the_one_error(folder, tmp_path, capfd, monkeypatch):
+    checkpoint = Checkpoint.open(folder)
     model, earlier = describe(checkpoint), followers_of()
-    (tmp_path / "config.json").write_text("{")
+    monkeypatch.setattr(Checkpoint, "for_another_process", lambda self: replace(self, folder=tmp_path))
     capfd.readouterr()
-    with pytest.raises(MonolaneError, match=r"^rank 1 \(process \d+\) failed: .*config\.json[^\n]*$"):
+    with pytest.raises(MonolaneError, match=r"^rank 1 \(process \d+\) failed: .*safetensors is missing[^\n]*$"):
         open_backend(checkpoint, model, BackendOptions(backend="torch", tensor_parallel_size=2))
     assert followers_of() == earlier
     assert capfd.readouterr() == ("", "")

@@ -25,6 +25,7 @@ class BackendOptions:
     dtype: str = "auto"  # vLLM's aliases and torch's own types are taken too, and become one of `DTYPES`
     max_model_len: int | None = None  # None is the model's context, or as much of it as the pool holds
     kv_cache_gb: float | None = None  # in units of 10^9 bytes, for each rank
+    gpu_memory_utilization: float | None = None  # the share of each GPU's memory that the model and its cache may take
     quantization: Quantization | None = None  # of 16-bit weights, while they load
     speculate: Speculation = DEFAULT_SPECULATION  # the kernel's; the torch backend gives the same tokens one by one
     tensor_parallel_size: int = 1
@@ -50,11 +51,15 @@ class BackendOptions:
         length, size = self.max_model_len, self.kv_cache_gb
         if length is not None and (type(length) is not int or length < 2):
             raise MonolaneError(f"max_model_len must be an integer of at least 2, not {length!r}")
-        if size is not None and (
-            isinstance(size, bool) or not isinstance(size, int | float) or not 0 < size < math.inf
-        ):
+        if size is not None and not (_is_number(size) and 0 < size < math.inf):
             raise MonolaneError(f"kv_cache_gb must be a positive number, not {size!r}")
+        if (share := self.gpu_memory_utilization) is not None and not (_is_number(share) and 0 < share <= 1):
+            raise MonolaneError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
 
     def dtype_for(self, stored: torch.dtype) -> torch.dtype:
         asked: torch.dtype = stored if self.dtype == "auto" else getattr(torch, self.dtype)
         return asked
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, KeysView, Sequence
+from collections.abc import Collection, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os.path import lexists
@@ -25,16 +25,21 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights. As in transformers, a single file wins over an index."""
+    """The names of the files that hold the weights."""
+    return sorted(set(weight_map(folder).values())) or [SINGLE_FILE]
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The index: each tensor's file. It is empty where there is a single file, which wins as in transformers."""
     if (folder / SINGLE_FILE).exists() or not lexists(folder / INDEX_FILE):
-        return [SINGLE_FILE]
+        return {}
     shards = read_object(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise MonolaneError(f"{folder / INDEX_FILE} has no weight_map")
     for shard in shards.values():
         if not isinstance(shard, str) or Path(shard).name != shard or not shard.endswith(".safetensors"):
             raise MonolaneError(f"{folder / INDEX_FILE} names {shard!r}, which is not a safetensors file beside it")
-    return sorted(set(shards.values()))
+    return shards
 
 
 @dataclass(frozen=True)
@@ -47,17 +52,23 @@ class _Entry:
 class TensorFiles:
     """A `TensorSource`. A file is mapped only while it is read, so a finished load holds none of it."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], index: Mapping[str, str] | None = None) -> None:
+        """Where several files hold a tensor, as after one shard was patched, the `index` says which one counts."""
         self._folder = paths[0].parent
         self._entries: dict[str, _Entry] = {}
         self._kept: dict[Path, safe_open] | None = None
+        holders: dict[str, list[_Entry]] = {}
         for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no mapping)
-                    if name in self._entries:
-                        raise MonolaneError(f"tensor {name} is in both {self._entries[name].path} and {path}")
                     tensor = file.get_slice(name)
-                    self._entries[name] = _Entry(path, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    holders.setdefault(name, []).append(_Entry(path, tensor.get_dtype(), tuple(tensor.get_shape())))
+        self._undecided: dict[str, list[_Entry]] = {}  # refused when asked for: the model may not need them
+        for name, entries in holders.items():
+            entries = [entry for entry in entries if index and entry.path.name == index.get(name)] or entries
+            self._entries[name] = entries[0]
+            if len(entries) > 1:
+                self._undecided[name] = entries
 
     @property
     def names(self) -> KeysView[str]:
@@ -133,6 +144,9 @@ class TensorFiles:
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:
             raise MonolaneError(f"tensor {name} is missing from the checkpoint in {self._folder}")
+        if name in self._undecided:
+            one, other, *_ = (entry.path for entry in self._undecided[name])
+            raise MonolaneError(f"tensor {name} is in both {one} and {other}, and the index names neither for it")
         return self._entries[name]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import lexists
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -11,17 +11,20 @@ import torch
 from transformers import PreTrainedConfig
 
 from monolane.checkpoint.config import eos_ids_in, expert_count_key, parse_config, text_config
-from monolane.checkpoint.files import TensorFiles, weight_files
+from monolane.checkpoint.files import TensorFiles, weight_files, weight_map
 from monolane.checkpoint.formats import MXFP4, Format, Kind
-from monolane.checkpoint.hub import Snapshot, fetch_config, fetch_description, fetch_weights
+from monolane.checkpoint.hub import Snapshot, fetch_config, fetch_description, fetch_tokenizer, fetch_weights
 from monolane.checkpoint.jsonfile import read_object
 from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
+from monolane.checkpoint.options import CheckpointOptions
+from monolane.checkpoint.overrides import override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles
 from monolane.checkpoint.random import RandomTensors
 from monolane.checkpoint.schemes import Schemes, read_schemes
 from monolane.checkpoint.source import STACK, TensorSource
 from monolane.checkpoint.stacks import StackedFiles
+from monolane.checkpoint.tokenizer_files import has_tokenizer
 from monolane.errors import MonolaneError
 from monolane.progress import Progress, silent
 
@@ -39,8 +42,10 @@ _HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 class Checkpoint:
     name: str
     folder: Path | None  # None for a bare config file
+    tokenizer_folder: Path | None  # the same, unless the user named another tokenizer
     config: PreTrainedConfig  # of the language model alone
-    generation: Mapping[str, Any]  # generation_config.json, or nothing
+    generation: Mapping[str, Any]  # generation_config.json, or nothing, with the user's overrides
+    max_new_tokens: int | None = None  # the user's limit on every answer. The checkpoint's own is only a suggestion
     eos_ids: frozenset[int]
     random_weights: bool
     schemes: Schemes | None  # how the matrices were quantised before they were published
@@ -49,28 +54,43 @@ class Checkpoint:
     _progress: Progress = field(repr=False)
 
     @classmethod
-    def open(cls, name: str | Path, *, random_weights: bool = False, progress: Progress = silent) -> Self:
+    def open(
+        cls,
+        name: str | Path,
+        source: CheckpointOptions | None = None,
+        *,
+        random_weights: bool = False,
+        progress: Progress = silent,
+    ) -> Self:
         """Reads all but the weights, which are fetched when first needed: by then the config has been accepted."""
         if not isinstance(name, str | Path) or name == "":
             raise MonolaneError(f"the model must be a Hub name or a folder, not {name!r}")
-        path, snapshot = _locate(name, fetch_description)
+        source = source or CheckpointOptions()
+        cache = None if source.download_dir is None else _expanded(source.download_dir).absolute()
+        path, snapshot = _locate(name, partial(fetch_description, revision=source.revision, cache=cache))
+        if snapshot is None and source.revision not in (None, "main"):
+            raise MonolaneError(f"{name} is not a model on the Hub, so it has no revision {source.revision}")
         folder = path if path.is_dir() else None
         if folder is None and not random_weights:
             raise MonolaneError(f"{name} is a file: name the checkpoint's folder, or a config file with random weights")
         config_path = folder / "config.json" if folder else path
-        settings = read_object(config_path)
+        settings = override_config(read_object(config_path), source.hf_overrides)
         generation_path = path / "generation_config.json"
         generation = read_object(generation_path) if lexists(generation_path) else {}
+        generation = override_generation(generation, source.generation_overrides)
         eos_ids = eos_ids_in(settings, config_path) | eos_ids_in(generation, generation_path)
         config = parse_config(settings, config_path)
         if config.model_type in _NESTED:
             config = text_config(config, settings)
             eos_ids |= eos_ids_in(config.to_dict(), config_path)
+        other_tokenizer = None if source.tokenizer == name else source.tokenizer
         return cls(
             name=str(name),
             folder=folder,
+            tokenizer_folder=_locate_tokenizer(other_tokenizer, cache) if other_tokenizer else folder,
             config=config,
             generation=generation,
+            max_new_tokens=source.generation_overrides.get("max_new_tokens"),
             # An id beyond the vocabulary can never be generated. Shrunken models often keep their parent's.
             eos_ids=frozenset(token for token in eos_ids if 0 <= token < getattr(config, "vocab_size", 0)),
             random_weights=random_weights,
@@ -86,6 +106,10 @@ class Checkpoint:
         if already := self.schemes.method if self.schemes else self.quantization:
             raise MonolaneError(f"{self.name} is already quantised ({already}): load it without quantization={kind}")
         return replace(self, quantization=kind)
+
+    def for_another_process(self) -> Self:
+        """A copy to pickle, once the weights are on the disk. It reads no settings again and asks the Hub nothing."""
+        return replace(self, folder=self.folder and self.folder.absolute(), _snapshot=None, _progress=silent)
 
     @property
     def needs_download(self) -> bool:
@@ -117,7 +141,7 @@ class Checkpoint:
         names = weight_files(self.folder)
         if self._snapshot:
             fetch_weights(self._snapshot, names, self._progress)
-        files = TensorFiles([self.folder / name for name in names])
+        files = TensorFiles([self.folder / name for name in names], weight_map(self.folder))
         if self.config.model_type == LANEFORMER:  # a tied table keeps the embedding's shape
             by_lane = self.config.lm_head_type == "vocab_parallel" and not self.config.tie_word_embeddings
             return LaneFiles(files, self.config.num_lanes, head_by_lane=by_lane)
@@ -162,13 +186,26 @@ def locate_config(name: str) -> Path:
     return path / "config.json" if path.is_dir() else path
 
 
+def _locate_tokenizer(name: str | Path, cache: Path | None) -> Path:
+    folder, _ = _locate(name, partial(fetch_tokenizer, cache=cache))
+    if not has_tokenizer(folder):
+        raise MonolaneError(f"the tokenizer must be a Hub name or a folder with a tokenizer.json, and {name} has none")
+    return folder
+
+
+def _expanded(name: str | Path) -> Path:
+    try:
+        return Path(name).expanduser()
+    except RuntimeError as error:  # there is no such home folder
+        raise MonolaneError(f"cannot open {name}: {error}") from error
+
+
 def _locate(name: str | Path, fetch: Callable[[str], Snapshot]) -> tuple[Path, Snapshot | None]:
     """The checkpoint's folder or config file, and its snapshot if it is the Hub's."""
     try:
-        path = Path(name).expanduser()
-        if path.exists():
+        if (path := _expanded(name)).exists():
             return path, None
-    except (OSError, RuntimeError) as error:
+    except OSError as error:
         raise MonolaneError(f"cannot open {name}: {error}") from error
     if isinstance(name, Path) or name.startswith(("/", ".", "~")) or name.endswith(".json"):
         raise MonolaneError(f"{name} does not exist")

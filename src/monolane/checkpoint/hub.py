@@ -1,4 +1,4 @@
-"""Fetching a checkpoint from the Hugging Face Hub into its usual cache: the small files first, the weights later."""
+"""Fetching a checkpoint from the Hugging Face Hub into its cache: the small files first, the weights later."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -37,40 +37,59 @@ class Snapshot:
     repo: str
     folder: Path  # named after the commit, which later files are taken from too
     outage: str | None = None  # why the first request got no answer, if it did not
+    cache: Path | None = None  # None is the usual one
 
 
 def fetch_config(repo: str) -> Snapshot:
     """Its folder has `config.json`, and maybe nothing else."""
-    return _offline_snapshot(repo) or _download_config(repo)
+    return _fetch(repo, "config.json", ())
 
 
-def fetch_description(repo: str) -> Snapshot:
+def fetch_description(repo: str, revision: str | None = None, cache: Path | None = None) -> Snapshot:
     """Fetches all but the weights."""
-    if snapshot := _offline_snapshot(repo):
-        return snapshot
-    snapshot = _download_config(repo)
-    with _explained(repo, "tokenizer or generation config"):
-        snapshot_download(repo, revision=snapshot.folder.name, allow_patterns=_SMALL_FILES, tqdm_class=_HiddenBar)
-    return snapshot
+    return _fetch(repo, "config.json", _SMALL_FILES, revision, cache)
+
+
+def fetch_tokenizer(repo: str, cache: Path | None = None) -> Snapshot:
+    """The repository need not hold a model."""
+    return _fetch(repo, "tokenizer_config.json", ["config.json", *TOKENIZER_FILES], cache=cache)
 
 
 def fetch_weights(snapshot: Snapshot, names: Sequence[str], progress: Progress) -> None:
+    commit = snapshot.folder.name
     for name in names:
         if (snapshot.folder / name).exists():
             continue
         if snapshot.outage:
             raise _out_of_reach(snapshot.repo, name, snapshot.outage)
         with _explained(snapshot.repo, name), _bar(f"Downloading {name}", progress) as bar:
-            hf_hub_download(snapshot.repo, name, revision=snapshot.folder.name, tqdm_class=bar)
+            hf_hub_download(snapshot.repo, name, revision=commit, cache_dir=snapshot.cache, tqdm_class=bar)
 
 
-def _offline_snapshot(repo: str) -> Snapshot | None:
+def _fetch(
+    repo: str, first: str, others: Sequence[str], revision: str | None = None, cache: Path | None = None
+) -> Snapshot:
+    """The file `first` settles the commit. Those of `others` that the commit has follow."""
+    if snapshot := _offline_snapshot(repo, first, revision, cache):
+        return snapshot
+    with _explained(repo, first):
+        folder = Path(hf_hub_download(repo, first, revision=revision, cache_dir=cache, tqdm_class=_HiddenBar)).parent
+    if others:
+        with _explained(repo, "tokenizer or generation config"):
+            snapshot_download(
+                repo, revision=folder.name, cache_dir=cache, allow_patterns=list(others), tqdm_class=_HiddenBar
+            )
+    return Snapshot(repo, folder, cache=cache)
+
+
+def _offline_snapshot(repo: str, name: str, revision: str | None, cache: Path | None) -> Snapshot | None:
     """What the cache has, if the Hub fails a first request. None leaves the matter to a download.
 
     A download tries again and again. That suits a flaky link, but takes from 23 s to minutes where there is none.
     """
-    with _explained(repo, "config.json"):
-        url, cached = hf_hub_url(repo, "config.json"), try_to_load_from_cache(repo, "config.json")
+    with _explained(repo, name):
+        url = hf_hub_url(repo, name, revision=revision)
+        cached = try_to_load_from_cache(repo, name, cache_dir=cache, revision=revision)
     try:
         get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return None
@@ -81,19 +100,14 @@ def _offline_snapshot(repo: str) -> Snapshot | None:
     except Exception as error:
         outage = one_line(error)
     if isinstance(cached, str):
-        return Snapshot(repo, Path(cached).parent, outage)
+        return Snapshot(repo, Path(cached).parent, outage, cache)
     if outage:
-        raise _out_of_reach(repo, "config.json", outage)
+        raise _out_of_reach(repo, f"{name} of revision {revision}" if revision else name, outage)
     return None
 
 
 def _out_of_reach(repo: str, name: str, outage: str) -> MonolaneError:
     return MonolaneError(f"{repo} is not a folder, its {name} is not cached, and the Hub cannot be reached: {outage}")
-
-
-def _download_config(repo: str) -> Snapshot:
-    with _explained(repo, "config.json"):
-        return Snapshot(repo, Path(hf_hub_download(repo, "config.json", tqdm_class=_HiddenBar)).parent)
 
 
 @contextmanager
@@ -127,6 +141,8 @@ def _explained(repo: str, what: str) -> Iterator[None]:
         raise MonolaneError(f"{repo} is gated: accept its terms on the Hub, then run `hf auth login`") from error
     except errors.RepositoryNotFoundError as error:
         raise MonolaneError(f"{repo} is not a folder, and the Hub has no such model that you may read") from error
+    except errors.RevisionNotFoundError as error:
+        raise MonolaneError(f"{repo} has no such revision: it must be a branch, a tag or a commit") from error
     except errors.LocalEntryNotFoundError as error:
         raise MonolaneError(
             f"{repo} is not a folder, its {what} is not cached, and the Hub does not give it"

@@ -20,7 +20,6 @@ from monolane.backends.ranks.group import Group
 from monolane.backends.ranks.messages import Assignment, Histories, PackedJob, cause_of
 from monolane.backends.ranks.processes import hung_up, is_dead
 from monolane.backends.ranks.runs import RankRun
-from monolane.checkpoint.folder import Checkpoint
 from monolane.progress import silent
 
 _TICK_S = 0.2
@@ -67,8 +66,9 @@ class _Follower:
         torch.set_num_threads(given.threads)
         self._line = line
         self._group = Group(given.meeting, given.rank)
-        checkpoint = Checkpoint.open(given.path, random_weights=given.random_weights)
-        self._backend: Any = load_backend(given.backend, checkpoint, given.model, given.options, silent, self._group)
+        self._backend: Any = load_backend(
+            given.backend, given.checkpoint, given.model, given.options, silent, self._group
+        )
         self.prefill = self._backend.prefill
         self.score = self._backend.score
         self.copy_state = self._backend.copy_state

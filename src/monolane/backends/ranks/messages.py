@@ -10,6 +10,7 @@ import torch
 from monolane.backends.options import BackendOptions
 from monolane.backends.protocol import Job
 from monolane.backends.ranks.group import Meeting
+from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models.model import Model
 
@@ -22,8 +23,7 @@ class Assignment:
 
     rank: int
     meeting: Meeting
-    path: str  # the local folder, or the config file
-    random_weights: bool
+    checkpoint: Checkpoint
     model: Model
     backend: str
     options: BackendOptions

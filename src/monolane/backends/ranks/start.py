@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
@@ -40,8 +39,7 @@ def lead(
                 assignment = Assignment(
                     rank=process.rank,
                     meeting=meeting,
-                    path=str((checkpoint.folder or Path(checkpoint.name).expanduser()).absolute()),
-                    random_weights=checkpoint.random_weights,
+                    checkpoint=checkpoint.for_another_process(),
                     model=model,
                     backend=name,
                     options=options,
