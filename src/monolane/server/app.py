@@ -24,7 +24,7 @@ from monolane.server.service import Service
 
 def create_app(pipeline: Pipeline, options: ServerOptions) -> FastAPI:
     """The ASGI application. The pipeline stays the caller's to close."""
-    service = Service(pipeline, options.served_model_name or pipeline.checkpoint.name)
+    service = Service(pipeline, (*options.served_model_names, pipeline.checkpoint.name)[0])
     card = _model_card(service)
     files = playground_files()
 

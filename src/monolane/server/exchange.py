@@ -12,11 +12,12 @@ from starlette.types import Receive, Scope, Send
 from monolane.errors import ContextOverflowError
 from monolane.llm.events import Finished, Stats
 from monolane.llm.request import Turn
-from monolane.server.dialects.protocol import Dialect, Reply, Translation, to_json
+from monolane.server.dialects.protocol import Dialect, Reply, Translation
 from monolane.server.failures import BodyTooLargeError, Failure, SlowBodyError
 from monolane.server.feed import Feed
 from monolane.server.options import MAX_BODY_BYTES, MAX_UPLOAD_S
 from monolane.server.service import Service
+from monolane.server.spool import json_pieces
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +101,8 @@ class _Exchange:
 
     async def _answer(self, translation: Translation, feed: Feed) -> None:
         try:
-            for turn in translation.turns:
-                await self._generate(turn, translation, feed)
+            for index, turn in enumerate(translation.turns):
+                await self._generate(index, turn, translation, feed)
         except ContextOverflowError:
             if translation.streamed and translation.overflow_is_an_event:
                 await self._open_stream(translation.reply)
@@ -109,16 +110,18 @@ class _Exchange:
         if translation.streamed:
             await self._write(translation.reply.close(), last=True)
         else:
-            await self._respond(Response(to_json(translation.reply.whole()), media_type="application/json"))
+            await self._respond(
+                Response("".join(json_pieces(translation.reply.whole())), media_type="application/json")
+            )
 
-    async def _generate(self, turn: Turn, translation: Translation, feed: Feed) -> None:
+    async def _generate(self, index: int, turn: Turn, translation: Translation, feed: Feed) -> None:
         service, reply = self._service, translation.reply
         generation = await service.offload(partial(service.pipeline.start, turn, feed.wake))
         try:
             if translation.streamed:
                 await self._open_stream(reply)
             async for events in feed.batches(generation):
-                frames = reply.feed(events) if events else reply.ping()
+                frames = reply.feed(index, events) if events else reply.ping()
                 if translation.streamed and frames:
                     await self._write(frames)
                 for event in events:

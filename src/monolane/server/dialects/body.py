@@ -18,6 +18,7 @@ from monolane.server.options import MAX_BODY_VALUES, MAX_NESTING
 from monolane.text.messages import left_out
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Shape")
 
 # Options of OpenAI, vLLM and llama.cpp that would change the answer, each with the values that ask for nothing.
 _NOT_IMPLEMENTED: Mapping[str, tuple[object, ...]] = {
@@ -108,15 +109,11 @@ class Body(Shape):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        fields = _read_json(body)
-        _check_count(fields)
+        fields = read_fields(body)
         for name in sorted(fields.keys() & _NOT_IMPLEMENTED.keys()):
             if fields[name] is not None and fields[name] not in _NOT_IMPLEMENTED[name]:
                 raise FieldError(name, "Monolane does not implement this option")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise _first_fault(error) from None
+        return validated(cls, fields)
 
     def params(self, max_tokens: int | None, logprobs: int | None = None) -> SamplingParams:
         """The values go unchecked: the pipeline checks them, for the library too."""
@@ -188,7 +185,16 @@ def not_text(kind: str, field: str, *, from_tool: bool) -> str:
     return left_out(kind)
 
 
-def _read_json(body: bytes) -> Json:
+def validated(shape: type[S], fields: Json) -> S:
+    """The fields as this shape, or a `FieldError` for the first that does not fit it."""
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        raise _first_fault(error) from None
+
+
+def read_fields(body: bytes) -> Json:
+    """The body as a JSON object that is within the server's limits."""
     try:
         value = _parse(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
@@ -197,6 +203,7 @@ def _read_json(body: bytes) -> Json:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
+    _check_count(value)
     return value
 
 

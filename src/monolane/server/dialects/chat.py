@@ -96,7 +96,7 @@ class _Reply(ChoicesReply):
         self._logprobs: list[Json] = []
         self._finish_reason: str | None = None
 
-    def feed(self, events: Sequence[Event]) -> str:
+    def feed(self, index: int, events: Sequence[Event]) -> str:
         deltas: list[Json] = []
         logprobs: list[Json] = []
         for event in events:

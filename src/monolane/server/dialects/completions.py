@@ -78,7 +78,7 @@ class _Reply(ChoicesReply):
         self._speller = None if body.logprobs is None else Speller(pipeline, body.logprobs)
         self._choices: list[_Choice] = []
 
-    def feed(self, events: Sequence[Event]) -> str:
+    def feed(self, index: int, events: Sequence[Event]) -> str:
         text = ""
         tokens: list[Token] = []
         for event in events:

@@ -28,7 +28,7 @@ class MessagesReply:
     def open(self) -> str:
         return ""  # `message_start` has to wait for the count of cached tokens
 
-    def feed(self, events: Sequence[Event]) -> str:
+    def feed(self, index: int, events: Sequence[Event]) -> str:
         frames = []
         for event in events:
             step = self._outline.follow(event)

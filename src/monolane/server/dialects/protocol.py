@@ -26,7 +26,8 @@ class Reply(Protocol):
     def open(self) -> str:
         """The request is accepted."""
 
-    def feed(self, events: Sequence[Event]) -> str: ...
+    def feed(self, index: int, events: Sequence[Event]) -> str:
+        """News of the turn with this index. Turns that run together take turns here."""
 
     def ping(self) -> str:
         """Nothing has happened for a while."""
@@ -42,7 +43,8 @@ class Reply(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Translation:
-    turns: Sequence[Turn]  # one, or a batch of completions to run in order
+    turns: Sequence[Turn]  # one for each answer that the request asks for
+    together: int = 1  # so many consecutive turns share a prompt and may run at once; such groups run in order
     reply: Reply
     streamed: bool
     overflow_is_an_event: bool = False  # streaming clients of this API do not recognise it in a 400

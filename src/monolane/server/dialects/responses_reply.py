@@ -39,7 +39,7 @@ class ResponsesReply:
     def open(self) -> str:
         return self._frame("response.created", response=self._response) + self.ping()
 
-    def feed(self, events: Sequence[Event]) -> str:
+    def feed(self, index: int, events: Sequence[Event]) -> str:
         frames: list[str] = []
         for event in events:
             step = self._outline.follow(event)
