@@ -1,21 +1,24 @@
 """How tokens are chosen: as a user asks for it, and as a backend is told."""
 
+import json
 import math
 import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
 from monolane.errors import MonolaneError, RequestError
 
+MAX_SAMPLES = 128  # of `n`, as at OpenAI
 MAX_LOGPROBS = 20
 MAX_STOP_IDS = 64
 MAX_STOP_STRINGS = 128  # autocomplete clients send dozens
 MAX_STOP_CHARS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_BIAS = 100.0  # OpenAI's bound, to which vLLM clamps: it bans or forces a token
+BAN = -1e15  # a bias that no temperature or penalty undoes. It is finite, so a grammar can still demand the token
 MIN_SCALE, MAX_SCALE = 1e-5, 1e5  # what a logit is multiplied or divided by, so that it stays finite in FP32
 
 _RANGES = {
@@ -26,6 +29,42 @@ _RANGES = {
     "presence_penalty": (-2.0, 2.0),
     "frequency_penalty": (-2.0, 2.0),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the answer's text must be, under vLLM's names. Exactly one is set."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
+    json_object: bool | None = None  # any JSON object
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark, or in GBNF (`root ::= ...`)
+
+    def __post_init__(self) -> None:
+        kinds = {"json": Mapping | str, "json_object": bool, "regex": str, "choice": list | tuple, "grammar": str}
+        wanted = {"json": "a JSON schema", "json_object": "true or false", "choice": "a list of texts"}
+        given = {name: value for name in kinds if (value := getattr(self, name)) is not None}
+        for name, value in given.items():
+            if not isinstance(value, kinds[name]):
+                raise _refusal(f"structured_outputs.{name}", wanted.get(name, "text"), value)
+        if sum(value is not False for value in given.values()) != 1:
+            raise RequestError(f"structured_outputs must have exactly one of {', '.join(kinds)}")
+        if self.choice is not None and not (self.choice and all(isinstance(text, str) for text in self.choice)):
+            raise _refusal("structured_outputs.choice", "a list of one or more texts", self.choice)
+
+    @property
+    def json_schema(self) -> Any:
+        """The schema that `json` or `json_object` stands for, if either is set."""
+        if not isinstance(self.json, str):
+            return {"type": "object"} if self.json_object else self.json
+        try:
+            schema = json.loads(self.json)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"structured_outputs.json is not valid JSON: {error}") from None
+        if not isinstance(schema, dict):
+            raise _refusal("structured_outputs.json", "a JSON schema", self.json)
+        return schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +85,10 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    n: int = 1
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -56,8 +99,16 @@ class SamplingParams:
         check_integer("seed", self.seed)
         check_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         check_integer("max_tokens", self.max_tokens, 1)
-        if not isinstance(self.ignore_eos, bool):
-            raise _refusal("ignore_eos", "true or false", self.ignore_eos)
+        for name, low, high in (("n", 1, MAX_SAMPLES), ("min_tokens", 0, math.inf)):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, low)
+            check_integer(name, getattr(self, name), low, high)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is {reprlib.repr(self.min_tokens)}, which is more than max_tokens")
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise _refusal(name, "true or false", getattr(self, name))
+        object.__setattr__(self, "structured_outputs", self.structure)
         if self.stop is not None and not isinstance(self.stop, str):
             _check_list("stop", self.stop, MAX_STOP_STRINGS)
         for text in self.stop_strings:
@@ -77,6 +128,26 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
+    @property
+    def structure(self) -> StructuredOutputsParams | None:
+        """`structured_outputs`, which may be given as a mapping of its fields."""
+        given = self.structured_outputs
+        if given is None or isinstance(given, StructuredOutputsParams):
+            return given
+        if not isinstance(given, Mapping):
+            raise _refusal("structured_outputs", "a StructuredOutputsParams or a mapping of its fields", given)
+        names = [each.name for each in fields(StructuredOutputsParams)]
+        for key in given:
+            if key not in names:
+                raise RequestError(f"structured_outputs takes {', '.join(names)}, but not {reprlib.repr(key)}")
+        return StructuredOutputsParams(**given)
+
+    def samples(self) -> list["SamplingParams"]:
+        """The options of each of the `n` answers. As in vLLM, their seeds count up from `seed`."""
+        if self.n == 1:
+            return [self]
+        return [replace(self, n=1, seed=None if self.seed is None else int(self.seed) + i) for i in range(self.n)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -92,6 +163,7 @@ class Sampling:
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     seed: int = 0  # unsigned, 64 bits
+    vocab_limit: int | None = None  # ids from here on only pad the model's vocabulary, and are never sampled
 
     @property
     def penalises(self) -> bool:

@@ -163,7 +163,7 @@ class Counting:
     def __init__(self, fails_at=None):
         self.next, self.fails_at = 100, fails_at
 
-    def mask(self):
+    def mask(self, wait_s):
         if self.next == self.fails_at:
             raise RuntimeError("stuck")
         return np.packbits(np.arange(1024) == self.next, bitorder="little").view(np.int32)

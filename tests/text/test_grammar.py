@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from monolane.errors import RequestError
+from monolane.sampling import StructuredOutputsParams
 from monolane.text.answer import Answer
-from monolane.text.grammar import Grammars, Structure
+from monolane.text.grammar import Grammars
 from monolane.text.hermes import Hermes
 from monolane.text.parser import TagParser, Thinking
 from monolane.text.parts import CallArguments, CallStarted, Text
 from monolane.text.qwen_xml import QwenXml
+from monolane.text.structure import Structure
 from monolane.text.tools import Tool
 
 PADDING = 45
@@ -72,14 +74,17 @@ def accepts(tokenizer, text, **structure):
 @pytest.mark.parametrize("thinking", Thinking)
 def test_random_tokens_under_the_mask_satisfy_the_schema(qwen, thinking):
     for seed in range(10):
-        answer = wander(qwen, Structure(json_schema=SCHEMA, thinking=thinking), seed)[-1]
+        answer = wander(qwen, Structure(content=StructuredOutputsParams(json=SCHEMA), thinking=thinking), seed)[-1]
         assert isinstance(answer, Text)
         jsonschema.validate(json.loads(answer.text), SCHEMA)
 
 
 def test_a_sentencepiece_model_is_held_to_the_schema_too(sentencepiece):
     for seed in range(5):
-        jsonschema.validate(json.loads(wander(sentencepiece, Structure(json_schema=SCHEMA), seed)[0].text), SCHEMA)
+        jsonschema.validate(
+            json.loads(wander(sentencepiece, Structure(content=StructuredOutputsParams(json=SCHEMA)), seed)[0].text),
+            SCHEMA,
+        )
 
 
 @BOTH
@@ -122,15 +127,15 @@ def test_an_xml_string_cannot_pass_for_a_number_out_of_range(qwen):
 
 
 def test_a_whole_answer_allows_every_eos_and_nothing_else(qwen):
-    constraint = grammars(qwen).constraint(Structure(json_schema={"const": 7}))
+    constraint = grammars(qwen).constraint(Structure(content=StructuredOutputsParams(json={"const": 7})))
     constraint.accept(*qwen.encode("7"))
     assert set(allowed(constraint)) == {0, *qwen.eos_ids}
     assert (constraint.mask().dtype, len(constraint.mask())) == (np.int32, -(-(len(qwen) + PADDING) // 32))
 
 
 def test_white_space_may_indent_but_not_run_on(qwen):
-    assert accepts(qwen, json.dumps({"a": [{"b": 1}]}, indent=4), json_schema={})
-    assert not accepts(qwen, "[" + "\n" * 100 + "]", json_schema={})
+    assert accepts(qwen, json.dumps({"a": [{"b": 1}]}, indent=4), content=StructuredOutputsParams(json={}))
+    assert not accepts(qwen, "[" + "\n" * 100 + "]", content=StructuredOutputsParams(json={}))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,7 @@ def test_white_space_may_indent_but_not_run_on(qwen):
         ({"$ref": "#"}, "schema cannot be followed: \\w+$"),
         ({"oneOf": [{"type": "object"}, {"required": ["a"]}]}, "oneOf constraints are not supported$"),
         ({"const": float("nan")}, "JSON data"),
-        ([], "JSON object"),
+        ([], "must be a JSON schema"),
         ({"description": "x" * 300_000}, "limit"),
         ({"properties": {str(i): {} for i in range(1001)}}, "1000 properties"),
         (functools.reduce(lambda inner, _: {"items": inner}, range(64), {}), "nested"),
@@ -152,7 +157,7 @@ def test_white_space_may_indent_but_not_run_on(qwen):
 )
 def test_a_bad_schema_is_refused_with_its_cause(qwen, schema, cause):
     with pytest.raises(RequestError, match=cause):
-        grammars(qwen).constraint(Structure(json_schema=schema))
+        grammars(qwen).constraint(Structure(content=StructuredOutputsParams(json=schema)))
 
 
 @BOTH

@@ -1,7 +1,7 @@
 """Requests in, tokens out: the queue, KV pages, the prefix cache and what runs next. Token ids only."""
 
 from monolane.engine.engine import Engine, Ticket
-from monolane.engine.request import Constraint, Request, Update
+from monolane.engine.request import Budget, Constraint, Request, Update
 from monolane.engine.scheduler import EngineStatus
 
-__all__ = ["Constraint", "Engine", "EngineStatus", "Request", "Ticket", "Update"]
+__all__ = ["Budget", "Constraint", "Engine", "EngineStatus", "Request", "Ticket", "Update"]

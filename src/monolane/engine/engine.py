@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,10 +37,13 @@ class Ticket:
 class Engine:
     """Its thread holds no reference to it, so an engine that is dropped, or left at exit, closes itself."""
 
-    def __init__(self, backend: Backend, *, prefix_cache: bool = True, max_queue: int = MAX_QUEUE) -> None:
+    def __init__(
+        self, backend: Backend, *, prefix_cache: bool = True, max_queue: int = MAX_QUEUE, max_running: int | None = None
+    ) -> None:
+        """At most `max_running` requests hold pages at a time, and the others wait in the queue."""
         self.backend = backend
         self._max_queue = max_queue
-        self._scheduler = Scheduler(backend, prefix_cache=prefix_cache)
+        self._scheduler = Scheduler(backend, prefix_cache=prefix_cache, max_running=max_running)
         self._lock = threading.Lock()  # no task may enter the inbox after the thread's last look at it
         self._closed = False
         self._pid = os.getpid()
@@ -60,13 +64,21 @@ class Engine:
                 raise DeviceLostError(str(scheduler.lost))
             if len(scheduler.in_flight) >= self._max_queue:
                 raise BusyError(f"the queue is full: {self._max_queue} requests are in flight")
+            if not scheduler.in_flight:
+                scheduler.progress_s = time.perf_counter()  # time without work is no stall
             scheduler.in_flight.add(task)
             scheduler.inbox.put(task)
         return Ticket(task, scheduler.inbox)
 
     def status(self) -> EngineStatus:
-        status = self._scheduler.status
-        return replace(status, waiting=max(0, len(self._scheduler.in_flight) - status.running))
+        scheduler = self._scheduler
+        status, in_flight = scheduler.status, len(scheduler.in_flight)
+        return replace(
+            status,
+            waiting=max(0, in_flight - status.running),
+            stalled_s=max(0.0, time.perf_counter() - scheduler.progress_s) if in_flight else 0.0,
+            lost=scheduler.lost,
+        )
 
     def close(self) -> None:
         """Stops the run and the thread. Requests in flight get an error."""

@@ -5,10 +5,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-_ROOT = -1  # stands for the page before the first
-
-# A full page is known by the page before it and its own token ids. Whole keys are compared, so a hit is never false.
-_Key = tuple[int, bytes]
+# A full page is known by the page before it and its own token ids. A first page has its sequence's salt for a parent.
+# Whole keys are compared, so a hit is never false.
+_Key = tuple[int | bytes, bytes]
 
 
 @dataclass
@@ -17,6 +16,7 @@ class PageTable:
 
     pages: list[int] = field(default_factory=list)
     shared: int = 0  # so many at the start are in the prefix cache, and must not be written
+    salt: bytes = b""  # sequences with different salts share no page
 
 
 class PagePool:
@@ -62,7 +62,7 @@ class PagePool:
     def following(self, table: PageTable, tokens: "array[int]", positions: int) -> list[int]:
         """The cached pages that continue the table's shared start, to at most `positions`."""
         found: list[int] = []
-        parent = self._last_shared(table)
+        parent = self._parent(table)
         for content in self._contents(table, tokens, positions):  # a thousand pages, before an agent's first token
             if (page := self._page_of.get((parent, content))) is None:
                 break
@@ -72,7 +72,7 @@ class PagePool:
     def publish(self, table: PageTable, tokens: "array[int]", positions: int) -> None:
         """Enters the full pages among the first `positions`. A page that the cache already has replaces the table's."""
         for content in self._contents(table, tokens, positions) if self.prefix_cache else ():
-            key, own = (self._last_shared(table), content), table.pages[table.shared]
+            key, own = (self._parent(table), content), table.pages[table.shared]
             page = self._page_of.setdefault(key, own)
             if page == own:
                 self._key_of[own] = key
@@ -101,7 +101,11 @@ class PagePool:
         table.shared = min(table.shared, page_count)
 
     def _last_shared(self, table: PageTable) -> int:
-        return table.pages[table.shared - 1] if table.shared else _ROOT
+        return table.pages[table.shared - 1]
+
+    def _parent(self, table: PageTable) -> int | bytes:
+        """The parent in the key of the page that follows the table's shared start."""
+        return self._last_shared(table) if table.shared else table.salt
 
     def _contents(self, table: PageTable, tokens: "array[int]", positions: int) -> Iterator[bytes]:
         """The ids in each full page from the table's shared start up to `positions`."""

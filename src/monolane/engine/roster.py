@@ -4,6 +4,8 @@ A task is admitted with pages for the tokens that it has, so it can always make 
 take turns at memory: one that has decoded for a while gives its pages up, and later recomputes what was evicted.
 """
 
+import time
+
 from monolane.backends.protocol import BackendInfo
 from monolane.engine.pages import PagePool, PageTable
 from monolane.engine.task import Task
@@ -20,10 +22,12 @@ _MAX_OVERTAKES = 32  # so many newcomers may pass a task that waits for pages; t
 
 
 class Roster:
-    def __init__(self, info: BackendInfo, *, prefix_cache: bool) -> None:
+    def __init__(self, info: BackendInfo, *, prefix_cache: bool, max_running: int | None = None) -> None:
         self.pool = PagePool(info.page_count, info.page_tokens, prefix_cache=prefix_cache)
         self.running: list[Task] = []  # whose turn is next comes first
         self.waiting: list[Task] = []
+        self.preemptions = 0
+        self._max_running = max_running
         self._page_count = info.page_count
         self._page_tokens = info.page_tokens
         self._instalment_pages = min(self.pool.pages_for(_INSTALMENT_TOKENS), info.page_count // _INSTALMENT_SHARE)
@@ -34,11 +38,11 @@ class Roster:
         self.waiting.append(task)
         if len(self.waiting) == 1:
             self.admit_waiting()
-        elif self._overtakes < _MAX_OVERTAKES and self._admit(task):
+        elif self._overtakes < _MAX_OVERTAKES and not self._full and self._admit(task):
             self._overtakes += 1
 
     def admit_waiting(self) -> None:
-        while self.waiting and self._admit(self.waiting[0]):
+        while self.waiting and not self._full and self._admit(self.waiting[0]):
             self._overtakes = 0
 
     def remove(self, task: Task) -> None:
@@ -54,7 +58,7 @@ class Roster:
         self.pool = PagePool(self._page_count, self._page_tokens, prefix_cache=self.pool.prefix_cache)
         self.running, self.waiting = [], self.running + self.waiting
         for task in self.waiting:
-            task.table, task.computed = PageTable(), 0
+            task.table, task.computed = PageTable(salt=task.table.salt), 0
 
     def take_turn(self, task: Task) -> None:
         self.running.remove(task)
@@ -88,6 +92,10 @@ class Roster:
         """Between runs nobody holds spare pages, so a newcomer never evicts or waits while some lie unused."""
         self.pool.shrink(task.table, self.pool.pages_for(len(task.tokens)))
 
+    @property
+    def _full(self) -> bool:
+        return len(self.running) == self._max_running
+
     def _admit(self, task: Task) -> bool:
         self.reuse_cached(task)
         needed = self.pool.pages_for(len(task.tokens))
@@ -101,6 +109,8 @@ class Roster:
                 return False
             self._preempt(victim)
         task.admitted_tokens = len(task.tokens)
+        if task.queued_s is None:
+            task.queued_s = time.perf_counter() - task.submitted_s
         self.waiting.remove(task)
         self.running.append(task)
         return True
@@ -115,5 +125,6 @@ class Roster:
         return max((task for task in self.running if overstay_tokens(task) >= 0), key=overstay_tokens, default=None)
 
     def _preempt(self, task: Task) -> None:
+        self.preemptions += 1
         self.remove(task)
         self.waiting.append(task)

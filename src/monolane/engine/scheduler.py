@@ -17,6 +17,8 @@ from monolane.engine.task import Task
 from monolane.errors import DeviceLostError, MonolaneError
 
 _SLICE_S = 0.01  # a run's length while others wait for the device; the 0.3 ms of a restart is 3% of it
+# A run waits so long for a grammar's mask. Then it goes on without that task, which joins again when it has its mask.
+_MASK_PATIENCE_S = 0.002
 _ABANDON_S = 30.0  # a failed run that is not over by then still has the device
 
 _log = logging.getLogger(__name__)
@@ -29,25 +31,41 @@ class EngineStatus:
     pages_in_use: int
     pages_cached: int  # held by no request, and kept for the prefix cache until they are needed
     pages_free: int
+    preemptions: int = 0  # how often, since the start, a request had to give its pages up
+    stalled_s: float = 0.0  # how long the engine has had work without finishing a prefill chunk or making a token
     lost: DeviceLostError | None = None
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, *, prefix_cache: bool) -> None:
-        # Other threads use these four and `status`. A `SimpleQueue` is safe in a signal handler or a finaliser.
+    def __init__(self, backend: Backend, *, prefix_cache: bool, max_running: int | None) -> None:
+        # Other threads use these five and `status`. A `SimpleQueue` is safe in a signal handler or a finaliser.
         self.inbox: SimpleQueue[Task | None] = SimpleQueue()  # None says that a flag has been set
         self.in_flight: set[Task] = set()
         self.closing = False
         self.lost: DeviceLostError | None = None
+        self.progress_s = time.perf_counter()
         self._backend = backend
         self._info = backend.info
-        self._states = StateRoster(backend, prefix_cache=prefix_cache) if backend.info.state_slots else None
-        self._roster = self._states or Roster(backend.info, prefix_cache=prefix_cache)
+        self._states = None
+        if backend.info.state_slots:
+            self._states = StateRoster(backend, prefix_cache=prefix_cache, max_running=max_running)
+        self._roster = self._states or Roster(backend.info, prefix_cache=prefix_cache, max_running=max_running)
         self._post_status()
         if isinstance(backend, Distributed):
             backend.watch(self._lose)
 
     def serve(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:  # not even the recovery worked, and nobody else would tell the callers
+            _log.exception("the engine's thread died")
+            self.lost = DeviceLostError(f"the engine's thread died: {error!r}")
+            for task in list(self.in_flight):
+                task.fail(self.lost)
+                if task.last_update:
+                    task.send(task.last_update)
+
+    def _serve(self) -> None:
         while not self.closing:
             try:
                 self._round()
@@ -71,6 +89,7 @@ class Scheduler:
             self._retire()
             if not self.closing:
                 step()
+                self.progress_s = time.perf_counter()
         self._retire()
 
     def _tasks(self) -> list[Task]:
@@ -110,6 +129,7 @@ class Scheduler:
             pages_in_use=pool.in_use,
             pages_cached=pool.cached,
             pages_free=pool.free,
+            preemptions=self._roster.preemptions,
             lost=self.lost,
         )
 
@@ -137,13 +157,10 @@ class Scheduler:
 
     def _decode(self) -> None:
         tasks: list[Task] = []
-        for task in [task for task in self._roster.running if task.prefilled]:
+        for task in self._decodable():
             if len(tasks) < self._info.max_jobs and self._roster.secure_next_token(task):
-                if task.mask is None:
-                    task.advance_constraint(())  # before the launch, so that the first mask is never late
-                if not task.ended:
-                    tasks.append(task)
-                    self._roster.take_turn(task)
+                tasks.append(task)
+                self._roster.take_turn(task)
         if not tasks:
             return
         self._roster.lend(tasks)
@@ -162,6 +179,15 @@ class Scheduler:
         for task in tasks:
             self._roster.take_back(task)
 
+    def _decodable(self) -> list[Task]:
+        """The prefilled tasks, but for those whose mask is not ready. With nothing else to do, it waits a moment."""
+        running = self._roster.running
+        idle = all(task.prefilled and task.lacks_mask for task in running)
+        deadline_s = time.perf_counter() + (_MASK_PATIENCE_S if idle else 0)
+        for task in running:
+            task.fetch_mask(deadline_s)
+        return [task for task in running if task.prefilled and not task.lacks_mask and not task.ended]
+
     def _follow(self, run: Run, tasks: Sequence[Task], jobs: Sequence[Job], slice_s: float) -> None:
         """Passes a run's tokens on until it is over. This loop is all that the host does for each token."""
         ends = [len(job.tokens) + job.max_tokens for job in jobs]
@@ -173,15 +199,21 @@ class Scheduler:
             fresh = run.read()
             now_s = time.perf_counter()
             stop = self.closing or not self.inbox.empty()
+            updates = []
             for index, (task, tokens) in enumerate(zip(tasks, fresh, strict=True)):
                 if tokens and not task.ended:
                     # The slice starts with a token, since the device may have been busy with a prefill until then.
-                    deadline_s = min(deadline_s, now_s + slice_s)
+                    self.progress_s, deadline_s = now_s, min(deadline_s, now_s + slice_s)
                     if update := task.extend(tokens, now_s):
-                        if task.mask is not None and len(task.tokens) < ends[index]:
-                            run.send_mask(index, task.mask)
-                        task.send(update)
-                stop |= task.ended
+                        updates.append((index, task, update))
+            for index, task, update in updates:  # all the grammars are at work by now, side by side
+                if len(task.tokens) < ends[index]:
+                    task.fetch_mask(now_s + _MASK_PATIENCE_S)
+                    if task.mask is not None:
+                        run.send_mask(index, task.mask)
+                    stop |= task.lacks_mask
+                task.send(update)
+            stop |= any(task.ended for task in tasks)
             if (stop or now_s >= deadline_s) and not stopping and not run.over:
                 run.stop()
                 stopping = True

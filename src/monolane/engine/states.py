@@ -79,8 +79,8 @@ class StateRoster(Roster):
 
     pool: StatePool
 
-    def __init__(self, backend: Backend, *, prefix_cache: bool) -> None:
-        super().__init__(backend.info, prefix_cache=prefix_cache)
+    def __init__(self, backend: Backend, *, prefix_cache: bool, max_running: int | None = None) -> None:
+        super().__init__(backend.info, prefix_cache=prefix_cache, max_running=max_running)
         self.pool = StatePool(backend, prefix_cache=prefix_cache)
         self._backend = backend
         self._opening_tokens = backend.info.state_slots // _OPENING_SHARE * backend.info.prefill_tokens

@@ -3,14 +3,16 @@
 import logging
 import time
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from monolane.backends.protocol import Job, Mask, Slots, Token
 from monolane.engine.pages import PageTable
 from monolane.engine.request import Request, Update
 from monolane.errors import MonolaneError
+from monolane.sampling import BAN
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +23,8 @@ class Task:
     on_update: Callable[[Update], None]
     tokens: "array[int]"  # the prompt and the answer so far
     max_tokens: int
-    table: PageTable = field(default_factory=PageTable)
+    submitted_s: float = field(default_factory=time.perf_counter)
+    queued_s: float | None = None  # known once the task has been admitted
     slots: Slots | None = None  # while it runs on a model with recurrent state
     computed: int = 0  # the positions whose KV is in the table's pages
     cached_tokens: int = 0
@@ -31,6 +34,7 @@ class Task:
     last_update: Update | None = None  # held back until the pages are released, so the caller finds the engine clean
 
     def __post_init__(self) -> None:
+        self.table = PageTable(salt=self.request.cache_salt)
         self.prompt_tokens = len(self.tokens)
         self.scores: list[Token] | None = None if self.request.prompt_logprobs is None else []  # until they are sent
 
@@ -51,19 +55,29 @@ class Task:
     def ended(self) -> bool:
         return self.last_update is not None
 
+    @property
+    def lacks_mask(self) -> bool:
+        return self.request.constraint is not None and self.mask is None and not self.ended
+
     def job(self, page_tokens: int) -> Job:
-        """As much of the answer as the table has room for."""
+        """As much of the answer as the table has room for. It ends where the next tokens need other rules."""
         request, done = self.request, self.generated
         max_tokens = min(self.remaining, len(self.table.pages) * page_tokens - self.computed)
+        sampling, forced = request.sampling, request.forced[done:]
+        if done < request.min_tokens and request.stop_ids:
+            max_tokens = min(max_tokens, request.min_tokens - done)
+            sampling = replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(request.stop_ids, BAN)})
+        if request.budget and (allowance := request.budget.allowance) is not None:
+            max_tokens, forced = min(max_tokens, allowance), request.budget.closing or forced
         return Job(
             tokens=self.tokens[:],
             prompt_tokens=self.prompt_tokens,
             pages=self.table.pages[:],
             slots=self.slots,
             max_tokens=max_tokens,
-            sampling=request.sampling,
+            sampling=sampling,
             stop_ids=request.stop_ids,
-            forced=request.forced[done : done + max_tokens],
+            forced=forced[:max_tokens],
             masked=request.constraint is not None,
             logits=None if request.logits is None else request.logits[done:],
         )
@@ -77,21 +91,14 @@ class Task:
         elif self.remaining == 0:
             self.last_update = self._update(tokens, time_s, "length")
         else:
-            self.advance_constraint(tokens)
+            self._accept(tokens)
         return None if self.ended else self._update(tokens, time_s)
 
-    def advance_constraint(self, tokens: Sequence[Token]) -> None:
-        """Sets `mask` to what may follow these new tokens. A constraint that raises ends the task."""
-        if (constraint := self.request.constraint) is None:
-            return
-        try:
-            for token in tokens:
-                constraint.accept(token.id)
-            self.mask = constraint.mask()
-        except MonolaneError as error:
-            self.fail(error)
-        except BaseException as error:  # a panic in a Rust extension is no `Exception`
-            self.fail(MonolaneError(f"the grammar failed: {error!r}"))
+    def fetch_mask(self, deadline_s: float) -> None:
+        """Sets `mask`, if the task lacks one and its constraint has it by the deadline."""
+        if self.lacks_mask and self.request.constraint:
+            with self._failing():
+                self.mask = self.request.constraint.mask(max(0.0, deadline_s - time.perf_counter()))
 
     def end_cancelled(self) -> None:
         if not self.ended:
@@ -108,10 +115,33 @@ class Task:
             _log.exception("a request's listener failed, so the request is cancelled")
             self.end_cancelled()
 
+    def _accept(self, tokens: Sequence[Token]) -> None:
+        self.mask = None
+        for follower in (self.request.constraint, self.request.budget):
+            if follower is not None:
+                with self._failing():
+                    for token in tokens:
+                        follower.accept(token.id)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        """A constraint or a budget that raises ends its own task, and no other."""
+        try:
+            yield
+        except MonolaneError as error:
+            self.fail(error)
+        except Exception as error:
+            self.fail(MonolaneError(f"the answer's grammar or budget failed: {error!r}"))
+
     def _update(
         self, tokens: Sequence[Token], time_s: float, finish: Literal["stop", "length", "cancelled"] | None = None
     ) -> Update:
         scores, self.scores = self.scores if self.prefilled else None, None
         return Update(
-            tokens=tokens, time_s=time_s, cached_tokens=self.cached_tokens, prompt_logprobs=scores, finish=finish
+            tokens=tokens,
+            time_s=time_s,
+            cached_tokens=self.cached_tokens,
+            queued_s=self.queued_s or 0.0,
+            prompt_logprobs=scores,
+            finish=finish,
         )

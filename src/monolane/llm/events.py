@@ -30,6 +30,7 @@ class Started:
 
     prompt_ids: Sequence[int]
     cached_tokens: int
+    queued_s: float = 0.0  # how long the request waited in the engine's queue
     prompt_logprobs: Sequence[Token] | None = None  # every prompt token but the first
 
 

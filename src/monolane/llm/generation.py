@@ -4,6 +4,7 @@ import queue
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Literal
 
 from monolane.backends.protocol import Token
@@ -20,6 +21,8 @@ class Generation:
     def __init__(
         self, engine: Engine, request: Request, answer: Answer | None, meter: Meter, wake: Callable[[], None] | None
     ) -> None:
+        self.compiled: Future[None] = Future()  # done when any grammar has compiled; it raises if that is refused
+        self.compiled.set_result(None)
         self._request = request
         self._answer = answer  # None without a tokenizer
         self._meter = meter
@@ -77,8 +80,14 @@ class Generation:
         for update in updates:
             if not self._started and update.tokens:
                 self._started = True
-                prompt, cached, scores = self._request.prompt, update.cached_tokens, update.prompt_logprobs
-                events.append(Started(prompt_ids=prompt, cached_tokens=cached, prompt_logprobs=scores))
+                events.append(
+                    Started(
+                        prompt_ids=self._request.prompt,
+                        cached_tokens=update.cached_tokens,
+                        queued_s=update.queued_s,
+                        prompt_logprobs=update.prompt_logprobs,
+                    )
+                )
             kept, ended = self._feed(update.tokens)
             tokens += kept
             self._meter.record(update, kept)

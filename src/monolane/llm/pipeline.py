@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from monolane.backends import BackendOptions, follow_under_torchrun, open_backend, refuse_before_download
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.options import CheckpointOptions
 from monolane.engine import Constraint, Engine, Request
 from monolane.errors import ContextOverflowError, RequestError
+from monolane.llm.budget import ThinkingBudget
 from monolane.llm.generation import Generation
 from monolane.llm.meter import Meter
 from monolane.llm.prompts import Prompt, Prompts
@@ -18,21 +21,36 @@ from monolane.llm.request import Chat, Completion, Turn
 from monolane.models import describe
 from monolane.models.model import Model
 from monolane.progress import Progress, silent
-from monolane.sampling import MAX_BIAS, MAX_STOP_IDS, Sampling, SamplingParams, resolve
+from monolane.sampling import (
+    BAN,
+    MAX_STOP_IDS,
+    Sampling,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_integer,
+    resolve,
+)
 from monolane.text.answer import Answer
 from monolane.text.calls import CALL_OPEN
-from monolane.text.grammar import Grammars, Structure
+from monolane.text.grammar import Grammars
 from monolane.text.harmony.parser import HarmonyParser
 from monolane.text.harmony.tokens import corrected_eos_ids, speaks_harmony
-from monolane.text.parser import TagParser
+from monolane.text.options import TextOptions
+from monolane.text.parser import Parser, TagParser, Thinking
+from monolane.text.structure import Structure
 from monolane.text.tokenizer import Tokenizer
 
 
 def open_checkpoint(
-    model: str | Path, options: BackendOptions, *, random_weights: bool, progress: Progress
+    model: str | Path,
+    options: BackendOptions,
+    *,
+    random_weights: bool,
+    progress: Progress,
+    source: CheckpointOptions | None = None,
 ) -> Checkpoint:
     follow_under_torchrun(options)
-    checkpoint = Checkpoint.open(model, random_weights=random_weights, progress=progress)
+    checkpoint = Checkpoint.open(model, source, random_weights=random_weights, progress=progress)
     if options.quantization is not None:
         checkpoint = checkpoint.quantized(options.quantization)
     refuse_before_download(checkpoint, options)
@@ -42,14 +60,21 @@ def open_checkpoint(
 class Pipeline:
     """Any thread may call it."""
 
-    def __init__(self, checkpoint: Checkpoint, model: Model, engine: Engine, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        text: TextOptions | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
         self.model = model
         self.engine = engine
         self.tokenizer = tokenizer
         self.info = engine.backend.info
         self._bytes_at = functools.partial(model.bytes_per_token, engine.backend.dtype)
-        self._prompts = Prompts(tokenizer, self.info.max_positions)
+        self._prompts = Prompts(tokenizer, self.info.max_positions, text)
         self._harmony = tokenizer is not None and speaks_harmony(tokenizer)
         eos_ids = checkpoint.eos_ids
         if tokenizer is not None:
@@ -63,15 +88,24 @@ class Pipeline:
         model: str | Path,
         options: BackendOptions,
         *,
+        source: CheckpointOptions | None = None,
+        text: TextOptions | None = None,
+        max_num_seqs: int | None = None,
         prefix_cache: bool = True,
         random_weights: bool = False,
         progress: Progress = silent,
     ) -> "Pipeline":
-        checkpoint = open_checkpoint(model, options, random_weights=random_weights, progress=progress)
+        check_integer("max_num_seqs", max_num_seqs, 1)
+        checkpoint = open_checkpoint(model, options, random_weights=random_weights, progress=progress, source=source)
         described = describe(checkpoint)
-        tokenizer = Tokenizer.open(checkpoint.folder)
+        tokenizer = Tokenizer.open(checkpoint.tokenizer_folder, text)
         backend = open_backend(checkpoint, described, options, progress)
-        return cls(checkpoint, described, Engine(backend, prefix_cache=prefix_cache), tokenizer)
+        engine = Engine(backend, prefix_cache=prefix_cache, max_running=max_num_seqs)
+        try:
+            return cls(checkpoint, described, engine, tokenizer, text)
+        except BaseException:
+            engine.close()
+            raise
 
     def warm(self) -> None:
         """Does now what the first chat and the first structured answer would otherwise wait for."""
@@ -89,21 +123,40 @@ class Pipeline:
             return error.prompt_tokens
 
     def start(self, turn: Turn, wake: Callable[[], None] | None = None) -> Generation:
-        """Submits the turn. `wake` must be quick: the engine's thread calls it whenever there is something to poll."""
+        """Submits the turn, and waits until any grammar has compiled. So whatever is refused raises here."""
+        generation = self.submit(turn, wake)
+        try:
+            generation.compiled.result()
+        except BaseException:
+            generation.cancel()
+            raise
+        return generation
+
+    def submit(self, turn: Turn, wake: Callable[[], None] | None = None) -> Generation:
+        """Submits the turn while its grammar compiles, which `Generation.cancel` stops too.
+
+        `wake` must be quick: the engine's thread calls it whenever there is something to poll.
+        """
         start_s = time.perf_counter()
         params = turn.params
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"the sampling options must be a SamplingParams, not a {type(params).__name__}")
+        if params.n != 1:
+            raise RequestError("one generation has one answer, so n must be 1 here")
         sampling = resolve(params, self.checkpoint.generation, self.info.vocab)
+        if self.tokenizer is not None and len(self.tokenizer) < self.info.vocab:
+            sampling = dataclasses.replace(sampling, vocab_limit=len(self.tokenizer))
+        limits = [int(limit) for limit in (params.max_tokens, self.checkpoint.max_new_tokens) if limit is not None]
         prompt = self._prompts.build(turn.input)
         constraint = self._constraint(turn, prompt)
         request = Request(
             prompt=prompt.ids,
             sampling=self._without_calls(sampling) if prompt.calls.forbidden else sampling,
-            max_tokens=None if params.max_tokens is None else int(params.max_tokens),
+            max_tokens=min(limits, default=None),
             # Nothing can follow a complete structure, so its end stops the answer even with `ignore_eos`.
             stop_ids=self._stop_ids(params, prompt, at_eos=constraint is not None or not params.ignore_eos),
+            min_tokens=int(params.min_tokens),
             constraint=constraint,
+            budget=self._budget(turn, prompt),
+            cache_salt=_digest(turn.cache_salt),
             prompt_logprobs=turn.prompt_logprobs,
             forced=turn.forced,
         )
@@ -126,34 +179,48 @@ class Pipeline:
         token_id = self._prompts.tokenizer_for("a chat").controls.ids.get(CALL_OPEN)
         if token_id is None:
             return sampling
-        return dataclasses.replace(sampling, logit_bias={**sampling.logit_bias, token_id: -MAX_BIAS})
+        return dataclasses.replace(sampling, logit_bias={**sampling.logit_bias, token_id: BAN})
 
     def _constraint(self, turn: Turn, prompt: Prompt) -> Constraint | None:
-        calls = prompt.calls
-        if turn.json_schema is None and not calls.required:
+        calls, content = prompt.calls, turn.params.structure
+        if turn.json_schema is not None:
+            content = StructuredOutputsParams(json=turn.json_schema)
+        if content is None and not calls.required:
             if calls.forbidden and self._harmony and self._grammars:
                 return self._grammars.constraint(Structure(thinking=prompt.thinking))
             return None
         if self._grammars is None:
-            raise RequestError("this model has no tokenizer files, which a JSON schema needs")
+            raise RequestError("this model has no tokenizer files, which a structured answer needs")
         if prompt.begun and not calls.required:
-            raise RequestError("a JSON schema holds a whole answer, so it cannot continue an assistant's message")
+            raise RequestError("a schema or grammar holds a whole answer, so it cannot continue an assistant's message")
         structure = Structure(
             thinking=prompt.thinking,
-            json_schema=None if calls.required else turn.json_schema,
+            content=None if calls.required else content,
             call_format=calls.format,
             tools=calls.tools,
             single_call=calls.single,
         )
         return self._grammars.constraint(structure)
 
+    def _budget(self, turn: Turn, prompt: Prompt) -> ThinkingBudget | None:
+        if turn.thinking_token_budget is None or prompt.thinking is Thinking.OVER or self.tokenizer is None:
+            return None
+        return ThinkingBudget(self.tokenizer, prompt.thinking, int(turn.thinking_token_budget), harmony=self._harmony)
+
     def _answer(self, turn: Turn, prompt: Prompt) -> Answer | None:
         params = turn.params
         if self.tokenizer is None and not params.stop_strings:
             return None
         tokenizer, calls = self._prompts.tokenizer_for("a stop string"), prompt.calls
+        ids = tokenizer.controls.ids
+        parser: Parser
         if self._harmony and isinstance(turn.input, Chat):
-            harmony = HarmonyParser(tokenizer.controls.ids, prompt.thinking, calls.tools, single_call=calls.single)
-            return Answer(tokenizer, harmony, params.stop_strings)
-        parser = TagParser(tokenizer.controls.ids, prompt.thinking, calls.format, calls.tools, single_call=calls.single)
-        return Answer(tokenizer, parser, params.stop_strings)
+            parser = HarmonyParser(ids, prompt.thinking, calls.tools, single_call=calls.single)
+        else:
+            parser = TagParser(ids, prompt.thinking, calls.format, calls.tools, single_call=calls.single)
+        return Answer(tokenizer, parser, params.stop_strings, skip_special_tokens=params.skip_special_tokens)
+
+
+def _digest(salt: str | None) -> bytes:
+    """The prefix cache keeps a salt for as long as its pages, and a client's may be of any length."""
+    return b"" if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()

@@ -1,10 +1,11 @@
 """The one request type that the library, the command line and every HTTP dialect are translated into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from monolane.sampling import SamplingParams
+from monolane.errors import RequestError
+from monolane.sampling import SamplingParams, check_integer
 from monolane.text.tools import Tool
 
 __all__ = ["Chat", "Completion", "Tool", "Turn"]
@@ -39,3 +40,18 @@ class Turn:
     json_schema: Mapping[str, Any] | None = None  # the answer's text will satisfy it
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
     forced: Sequence[int] = ()  # the answer's first tokens, dictated: for replays
+    cache_salt: str | None = None  # only turns with the same salt, or with none, share the prefix cache
+    thinking_token_budget: int | None = None  # reasoning that reaches so many tokens is closed for the model
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.params, SamplingParams):
+            raise RequestError(f"the sampling options must be a SamplingParams, not a {type(self.params).__name__}")
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            raise RequestError("cache_salt must be text that is not empty")
+        check_integer("thinking_token_budget", self.thinking_token_budget, 0)
+        if self.json_schema is not None and self.params.structure:
+            raise RequestError("an answer can have a response format or structured_outputs, but not both")
+
+    def samples(self) -> list["Turn"]:
+        """One turn for each of the `params.n` answers. The pipeline starts only such turns."""
+        return [replace(self, params=params) for params in self.params.samples()]

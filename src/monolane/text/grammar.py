@@ -2,43 +2,23 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from monolane.backends.protocol import Mask
 from monolane.errors import RequestError, one_line
-from monolane.text.calls import CALL_CLOSE, CALL_OPEN, CallFormat
-from monolane.text.harmony.grammar import harmony_grammar
 from monolane.text.harmony.tokens import speaks_harmony
-from monolane.text.lark import Lark, literal
-from monolane.text.parser import THINK_CLOSE, THINK_OPEN, Thinking
-from monolane.text.schema import checked
+from monolane.text.structure import Structure
 from monolane.text.tokenizer import Tokenizer
-from monolane.text.tools import Tool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_ANY_TEXT = "/(?s:.*)/"
-_NEWLINES = r"/\n{1,2}/"
 # Where llguidance's messages point into our grammar or at its own options, which the user has never seen.
 _INTERNALS = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| (?s:.*)|<non-verbose/>|\. Enable '\w+' option.*"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Structure:
-    """What an answer must be, after any reasoning: JSON of this schema, or calls of these tools, or either."""
-
-    thinking: Thinking = Thinking.OVER
-    json_schema: Mapping[str, Any] | None = None
-    call_format: CallFormat | None = None
-    tools: Sequence[Tool] = ()
-    single_call: bool = False
 
 
 class Grammars:
@@ -70,36 +50,10 @@ class Grammars:
         vocabulary = self.vocabulary()
         from llguidance import LLMatcher, LLParserLimits
 
+        ids, harmony = self._tokenizer.controls.ids, speaks_harmony(self._tokenizer)
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(vocabulary, self._source(structure), log_level=0, limits=limits)
+        matcher = LLMatcher(vocabulary, structure.source(ids, harmony=harmony), log_level=0, limits=limits)
         return GrammarConstraint(matcher, self._vocab, vocabulary.vocab_size)
-
-    def _source(self, structure: Structure) -> str:
-        if speaks_harmony(self._tokenizer):
-            ids = self._tokenizer.controls.ids
-            return harmony_grammar(ids, structure.thinking, structure.json_schema, structure.tools)
-        lark = Lark()
-        answers = []
-        if structure.json_schema is not None:
-            answers.append(lark.json(checked("the JSON schema", structure.json_schema)))
-        if structure.call_format is not None:
-            bodies = " | ".join(lark.rule(structure.call_format.grammar(tool, lark)) for tool in structure.tools)
-            call = lark.rule(f'{self._tag(CALL_OPEN)} "\\n" ({bodies}) "\\n" {self._tag(CALL_CLOSE)}')
-            answers.append(call if structure.single_call else f'{call} ("\\n" {call})*')
-        return lark.source(f"{self._reasoning(structure.thinking, lark)} ({' | '.join(answers)})")
-
-    def _reasoning(self, thinking: Thinking, lark: Lark) -> str:
-        if thinking is Thinking.OVER:
-            return ""
-        if THINK_CLOSE in self._tokenizer.controls.ids:
-            rest = f"{_ANY_TEXT} {self._tag(THINK_CLOSE)} {_NEWLINES}?"
-        else:
-            rest = f"{lark.rule(f'{_ANY_TEXT} {literal(THINK_CLOSE)}', '[lazy]')} {_NEWLINES}?"
-        return rest if thinking is Thinking.OPEN else f"({self._tag(THINK_OPEN)} {rest})?"
-
-    def _tag(self, tag: str) -> str:
-        token_id = self._tokenizer.controls.ids.get(tag)
-        return literal(tag) if token_id is None else f"<[{token_id}]>"
 
 
 class GrammarConstraint:
@@ -112,7 +66,7 @@ class GrammarConstraint:
         self._check("the schema cannot be used")
         self.mask()
 
-    def mask(self) -> Mask:
+    def mask(self, wait_s: float = 0) -> Mask:
         if self._mask is None:
             mask = np.empty(self._matcher_words, np.int32)
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)

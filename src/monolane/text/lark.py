@@ -16,6 +16,7 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._grammars: list[dict[str, str]] = []  # the user's own, whose rules have names of their own
         self._chars = 0
 
     def rule(self, expression: str, options: str = "") -> str:
@@ -30,15 +31,27 @@ class Lark:
         """A rule for the JSON values that satisfy `schema`."""
         return self.rule("%json " + valid_text(json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)))
 
+    def grammar(self, source: str) -> str:
+        """A rule for the texts of a whole other grammar, in Lark."""
+        self._count(source)
+        name = f"g{len(self._grammars)}"
+        self._grammars.append({"name": name, "lark_grammar": valid_text(source)})
+        return self.rule(f"@{name}")
+
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        """The whole, as llguidance takes it."""
+        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._lines])}
+        return json.dumps({"grammars": [main, *self._grammars]}, ensure_ascii=False)
 
     def _define(self, name: str, options: str, expression: str) -> str:
-        self._chars += len(expression)
-        if self._chars > MAX_GRAMMAR_CHARS:
-            raise RequestError(f"the schemas are too large: their grammar exceeds {MAX_GRAMMAR_CHARS} characters")
+        self._count(expression)
         self._lines.append(f"{name}{options}: {expression}")
         return name
+
+    def _count(self, text: str) -> None:
+        self._chars += len(text)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise RequestError(f"the structure is too large: its grammar exceeds {MAX_GRAMMAR_CHARS} characters")
 
 
 def literal(text: str) -> str:

@@ -1,20 +1,21 @@
 """The grammar of a Harmony answer: analysis if the model wants it, then the final message or one call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from monolane.text.harmony.tokens import CHANNEL, CONSTRAIN, END, MESSAGE, NAMESPACE, START
 from monolane.text.lark import Lark, literal
 from monolane.text.parser import Thinking
-from monolane.text.schema import arguments_schema, checked
+from monolane.text.schema import arguments_schema
 from monolane.text.tools import Tool
 
 
 def harmony_grammar(
-    control_ids: Mapping[str, int], thinking: Thinking, json_schema: Mapping[str, Any] | None, tools: Sequence[Tool]
+    lark: Lark, control_ids: Mapping[str, int], thinking: Thinking, content: str | None, tools: Sequence[Tool]
 ) -> str:
-    """With neither a schema nor tools, it allows any final message: no one token opens a call, for a bias to ban."""
-    lark = Lark()
+    """The expression of a whole answer. `content` is the one that the final message must match.
+
+    With neither content nor tools, it allows any final message: no one token opens a call, for a bias to ban.
+    """
     start, channel, constrain, message, end = (
         f"<[{control_ids[token]}]>" for token in (START, CHANNEL, CONSTRAIN, MESSAGE, END)
     )
@@ -27,14 +28,14 @@ def harmony_grammar(
         return lark.rule(f"({to} {commentary} | {commentary} {to}) {as_json} {lark.json(arguments_schema(tool))}")
 
     calls = " | ".join(map(call, tools))
-    if json_schema is not None:  # no preamble then, since that is text too
-        begun = lark.json(checked("the JSON schema", json_schema))
+    if content is not None:  # no preamble then, since that is text too
+        begun = content
         answer = f'{channel} "final" {as_json} {begun}' + (f" | {calls}" if tools else "")
     elif tools:
         begun, answer = f"{rest} ({calls})", f'({channel} "commentary" {message} {rest})? ({calls})'
     else:
         begun, answer = text, f'{channel} "final" {message} {text}'
     if thinking is Thinking.OVER:
-        return lark.source(begun)
+        return begun
     analysis = rest if thinking is Thinking.OPEN else f'({channel} "analysis" {message} {rest})?'
-    return lark.source(f"{analysis} ({answer})")
+    return f"{analysis} ({answer})"
