@@ -18,7 +18,7 @@ from monolane.server.dialects import chat, completions, messages, responses
 from monolane.server.exchange import Endpoint, read_body
 from monolane.server.failures import Failure
 from monolane.server.options import ServerOptions
-from monolane.server.page import playground_files
+from monolane.server.page import markdown_route, playground_files
 from monolane.server.service import Service
 
 
@@ -63,6 +63,7 @@ def create_app(pipeline: Pipeline, options: ServerOptions) -> FastAPI:
             Route("/v1/models/{name:path}", model),
             Route("/health", health),
             Route("/metrics", metrics),
+            markdown_route(),
             *(Route(path, file, methods=["GET"]) for path, file in files.items()),
         ],
         exception_handlers=dict.fromkeys((HTTPException, MonolaneError, ClientDisconnect, Exception), _refuse),

@@ -1,39 +1,21 @@
 // One answer on the page. Chunks only add to strings, and `draw` brings the page up to date once a frame.
 
 import { copyButton, element } from "./dom.js";
-import { Markdown } from "./markdown.js";
-
-/** Streamed text, and how much of it is on the page. */
-class Prose {
-  node = element("div", "prose");
-  text = "";
-  #undrawn = "";
-  #markdown = new Markdown(this.node);
-
-  add(text) {
-    this.text += text;
-    this.#undrawn += text;
-  }
-
-  draw() {
-    if (this.#undrawn) this.#markdown.append(this.#undrawn);
-    this.#undrawn = "";
-  }
-
-  end() {
-    this.#markdown.end();
-  }
-}
+import { Prose } from "./prose.js";
 
 export class Answer {
-  #reasoning = new Prose();
-  #content = new Prose();
-  #thoughts = element("details", "reasoning", element("summary", "", "Reasoning"), this.#reasoning.node);
+  #reasoning;
+  #content;
+  #thoughts;
   #folded = false;
-  node = element("article", "assistant", this.#thoughts, this.#content.node);
+  node;
   cutShort = false;
 
-  constructor() {
+  /** `onChange` is called when a drawing has come from the server, which may change the answer's height. */
+  constructor(onChange) {
+    [this.#reasoning, this.#content] = [new Prose(onChange), new Prose(onChange)];
+    this.#thoughts = element("details", "reasoning", element("summary", "", "Reasoning"), this.#reasoning.node);
+    this.node = element("article", "assistant", this.#thoughts, this.#content.node);
     Object.assign(this.#thoughts, { hidden: true, open: true });
     Object.assign(this.node, { ariaLabel: "Answer", ariaBusy: "true" });
   }
@@ -46,10 +28,15 @@ export class Answer {
     return { role: "assistant", content: this.#content.text, reasoning_content: this.#reasoning.text || undefined };
   }
 
+  /** Takes a chunk's delta, or a whole message. */
+  add({ content, reasoning_content }) {
+    this.#reasoning.text += reasoning_content ?? "";
+    this.#content.text += content ?? "";
+  }
+
   read(chunk) {
     const { delta, finish_reason } = chunk.choices?.[0] ?? {};
-    this.#reasoning.add(delta?.reasoning_content ?? delta?.reasoning ?? "");
-    this.#content.add(delta?.content ?? "");
+    this.add(delta ?? {});
     this.cutShort ||= finish_reason === "length";
   }
 
@@ -63,13 +50,17 @@ export class Answer {
     }
   }
 
-  end(notes) {
+  end(note) {
     this.draw();
-    this.#reasoning.end();
-    this.#content.end();
-    const footer = element("footer", "", element("span", "", notes.join(" · ")));
+    const footer = element("footer", "", element("span", "", note));
     if (this.#content.text) footer.append(copyButton("Copy answer", () => this.#content.text));
     this.node.append(footer);
+    this.finishDrawing();
+  }
+
+  /** Also tries again what the server could not draw before. */
+  async finishDrawing() {
+    await Promise.all([this.#reasoning.finish(), this.#content.finish()]);
     this.node.ariaBusy = "false";
   }
 }

@@ -1,60 +1,23 @@
 // The conversation and the page's controls.
 
 import { Answer } from "./answer.js";
-import { fetchModel, streamChat } from "./api.js";
-import { element } from "./dom.js";
+import { streamChat } from "./api.js";
+import { connect, currentModel } from "./connection.js";
+import { byId, element, showText } from "./dom.js";
 import { Meter } from "./meters.js";
+import { follow, followAgain } from "./scrolling.js";
+import { readNumbers, showSettings } from "./settings.js";
+import { keep, recall } from "./storage.js";
 
-const FOLLOW_PX = 40; // a reader this near the end is following the answer
+const DOUBLE_TAP_MS = 400;
 
-const byId = (id) => document.getElementById(id);
-const [prompt, scroller] = [byId("prompt"), byId("scroller")];
+const prompt = byId("prompt");
 
-let model = null;
-let history = [];
-let running = null; // the AbortController of the answer under way
-let following = true;
+let turns = []; // each is { text, answer, note }: the user's message, its Answer, and the line beneath that
+let running = null; // the turn under way, which has a `controller` too
 
-function showProblem(error) {
-  byId("problem").hidden = !error;
-  byId("problem").textContent = error?.message ?? "";
-  if (error?.status === 401) {
-    byId("unlock").hidden = false;
-    byId("key").focus();
-    if (!byId("key").value) byId("problem").textContent = "This server needs its API key.";
-  }
-}
-
-async function connect() {
-  model = await fetchModel(byId("key").value.trim());
-  const { backend, device } = model.monolane;
-  const facts = ` · ${backend} on ${device} · ${model.max_model_len.toLocaleString("en")}-token context`;
-  byId("model").textContent = model.id.split("/").findLast(Boolean) + facts;
-  byId("model").title = model.id + facts;
-  byId("unlock").hidden = true;
-  showProblem(null);
-  prompt.focus();
-}
-
-function requestFields(messages) {
-  const sampling = [...new FormData(byId("sampling"))].filter(([, value]) => value !== "");
-  const system = byId("system").value.trim();
-  return {
-    model: model.id,
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    ...Object.fromEntries(sampling.map(([name, value]) => [name, Number(value)])),
-  };
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  byId("meters").classList.toggle("live", Boolean(running));
-}
-
-function follow() {
-  if (following) scroller.scrollTop = scroller.scrollHeight;
+function showProblem(message) {
+  showText(byId("problem"), message);
 }
 
 function setPrompt(text) {
@@ -67,8 +30,56 @@ function fitPrompt() {
   prompt.style.height = `${prompt.scrollHeight}px`;
 }
 
+/** The draft, after a message that came to nothing has gone back to where it can be changed and sent again. */
+function draftWith(text) {
+  return [text, prompt.value].filter(Boolean).join("\n");
+}
+
+/** Keeps the chat and the draft as they would be if the answer under way were stopped now. */
+function save() {
+  const unanswered = running?.answer.empty;
+  const all = running && !unanswered ? [...turns, { ...running, note: "Stopped" }] : turns;
+  const chat = all.map(({ text, answer, note }) => ({ text, message: answer.message, note }));
+  const kept = [keep("draft", draftWith(unanswered && running.text)), keep("chat", chat)];
+  return kept.every(Boolean);
+}
+
+function restore() {
+  for (const { text, message, note } of recall("chat", [])) {
+    const answer = showTurn(text);
+    answer.add(message);
+    answer.end(note);
+    turns.push({ text, answer, note });
+  }
+  setPrompt(recall("draft", ""));
+  if (turns.length) follow();
+}
+
+function showTurn(text) {
+  const answer = new Answer(follow);
+  byId("messages").append(element("article", "user", text), answer.node);
+  byId("welcome").hidden = true;
+  return answer;
+}
+
+function setRunning(turn) {
+  running = turn;
+  byId("send").hidden = Boolean(running);
+  byId("stop").hidden = !running;
+  byId("meters").classList.toggle("live", Boolean(running));
+}
+
+function messagesFor(text) {
+  const system = byId("system").value.trim();
+  return [
+    ...(system ? [{ role: "system", content: system }] : []),
+    ...turns.flatMap((turn) => [{ role: "user", content: turn.text }, turn.answer.message]),
+    { role: "user", content: text },
+  ];
+}
+
 /** Streams one answer onto the page. It returns the error that ended it early, if one did. */
-async function receive(messages, answer, meter, signal) {
+async function receive({ text, answer, controller }, model, numbers, meter) {
   let frame = 0;
   const draw = () => {
     frame = 0;
@@ -78,7 +89,7 @@ async function receive(messages, answer, meter, signal) {
   };
   draw();
   try {
-    await streamChat(requestFields(messages), byId("key").value.trim(), signal, (chunk) => {
+    await streamChat({ model: model.id, messages: messagesFor(text) }, numbers, controller.signal, (chunk) => {
       answer.read(chunk);
       meter.read(chunk);
       frame ||= requestAnimationFrame(draw);
@@ -91,58 +102,64 @@ async function receive(messages, answer, meter, signal) {
   }
 }
 
-async function send(text) {
-  if (running || !text.trim()) return;
-  if (!byId("sampling").checkValidity()) {
-    showSettings(true);
-    byId("sampling").reportValidity();
-    return;
-  }
-  if (!model) return connect().then(() => send(text), showProblem);
+/** Sends an example's text, or else the draft. */
+async function send(example) {
+  if (running || !(example ?? prompt.value).trim()) return;
+  const numbers = readNumbers();
+  const model = numbers && (await currentModel());
+  const text = example ?? prompt.value;
+  if (!model || running || !text.trim()) return;
 
-  const [conversation, message] = [history, { role: "user", content: text }];
-  const [question, answer, meter] = [element("article", "user", text), new Answer(), new Meter(model.monolane)];
-  byId("messages").append(question, answer.node);
-  byId("welcome").hidden = true;
-  following = true;
-  setPrompt("");
+  const turn = { text, answer: showTurn(text), controller: new AbortController() };
+  const [conversation, answer, meter] = [turns, turn.answer, new Meter(model.monolane)];
+  if (!example) setPrompt("");
+  followAgain();
   showProblem(null);
-  setRunning(new AbortController());
-  const error = await receive([...conversation, message], answer, meter, running.signal);
-  const stopped = running.signal.aborted;
+  setRunning(turn);
+  const error = await receive(turn, model, numbers, meter);
+  if (conversation !== turns) return; // a new chat began meanwhile
   setRunning(null);
-  if (conversation !== history) return; // a new chat began meanwhile
 
+  const stopped = turn.controller.signal.aborted;
+  const full = answer.cutShort && meter.stats.prompt_tokens + meter.stats.generated_tokens >= model.max_model_len;
   const ending = stopped ? "Stopped" : error ? "Failed" : answer.cutShort ? "Cut at the token limit" : null;
   if (error && answer.empty) {
-    // Nothing came of it, so the message goes back to where it can be changed and sent again.
-    question.remove();
+    answer.node.previousSibling.remove();
     answer.node.remove();
-    byId("welcome").hidden = history.length > 0;
-    setPrompt([text, prompt.value].filter(Boolean).join("\n"));
+    byId("welcome").hidden = turns.length > 0;
+    setPrompt(draftWith(text));
   } else {
-    answer.end([ending, ...meter.summary()].filter(Boolean));
-    history.push(message, answer.message);
+    const note = [ending, ...meter.summary()].filter(Boolean).join(" · ");
+    answer.end(note);
+    turns.push({ text, answer, note });
   }
+  const saved = save();
+  if (full || error?.code === "context_length_exceeded") showProblem(noRoom(model, full));
+  else if (error && !stopped) showProblem(error.status === 401 ? null : error.message);
+  else if (!saved) showProblem("The browser has no room to keep this chat, so a reload would lose its latest part.");
   meter.show();
-  if (!stopped) showProblem(error);
   byId("announcer").textContent = `${ending ?? "Answered"}. ${meter.summary().join(", ")}`;
   follow();
+  connect(); // a failure may be the server's, and an answer may be from a model that has just replaced the last
+}
+
+function noRoom(model, full) {
+  const context = `the model's context of ${model.max_model_len.toLocaleString("en")} tokens`;
+  if (full) return `This chat has filled ${context}. Press New chat to go on.`;
+  if (turns.length) return `This chat and your message do not fit ${context}. Press New chat; your message will stay.`;
+  return `Your message does not fit ${context}. Shorten it, or the system prompt.`;
 }
 
 function clear() {
-  running?.abort();
-  history = [];
+  running?.controller.abort();
+  setRunning(null);
+  turns = [];
   byId("messages").replaceChildren();
   byId("welcome").hidden = false;
   new Meter().show();
   showProblem(null);
+  save();
   prompt.focus();
-}
-
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("toggle-settings").ariaExpanded = String(shown);
 }
 
 function switchTheme() {
@@ -151,53 +168,48 @@ function switchTheme() {
   localStorage.theme = root.dataset.theme = dark ? "light" : "dark";
 }
 
-function onSubmit(id, action) {
-  byId(id).addEventListener("submit", (event) => {
-    event.preventDefault();
+// Send and Stop take each other's place, so the second half of a double click would undo the first.
+let lastPressMs = -Infinity;
+function onSinglePress(id, action) {
+  byId(id).addEventListener("click", (event) => {
+    const doubleTap = event.pointerType === "touch" && event.timeStamp - lastPressMs < DOUBLE_TAP_MS;
+    lastPressMs = event.timeStamp;
+    if (event.detail > 1 || doubleTap) return;
+    if (event.pointerType !== "touch") prompt.focus(); // the button is about to be hidden
     action();
   });
 }
 
-onSubmit("composer", () => send(prompt.value));
-onSubmit("unlock", () => connect().catch(showProblem));
-prompt.addEventListener("input", fitPrompt);
+onSinglePress("send", () => send());
+onSinglePress("stop", () => running?.controller.abort());
+prompt.addEventListener("input", () => {
+  fitPrompt();
+  keep("draft", prompt.value);
+});
 prompt.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  // A phone's keyboard has no Shift+Enter, so there Enter adds a line.
+  if (matchMedia("(pointer: coarse)").matches && !event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
-  send(prompt.value);
+  send();
 });
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape") return;
-  if (running) running.abort();
+  if (running) running.controller.abort();
   else showSettings(false);
-});
-byId("stop").addEventListener("click", () => {
-  running?.abort();
-  prompt.focus();
 });
 byId("clear").addEventListener("click", clear);
 byId("theme").addEventListener("click", switchTheme);
-byId("toggle-settings").addEventListener("click", () => showSettings(byId("settings").hidden));
 for (const example of byId("examples").children) {
   example.addEventListener("click", () => {
-    send(example.textContent);
     prompt.focus();
+    send(example.textContent);
   });
 }
+document.addEventListener("connected", () => turns.forEach((turn) => turn.answer.finishDrawing()));
+// A phone may discard a hidden tab without another word.
+document.addEventListener("visibilitychange", save);
+window.addEventListener("pagehide", save);
 
-// The answer grows between our own scrolling and its event, so only a move upwards says that the reader has left.
-let lastTop = 0;
-scroller.addEventListener("scroll", () => {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PX;
-  following = atEnd || (following && scroller.scrollTop >= lastTop);
-  lastTop = scroller.scrollTop;
-});
-// At full speed the page scrolls down faster than a hand scrolls up, so the gesture itself counts too.
-scroller.addEventListener("wheel", (event) => (following &&= event.deltaY >= 0), { passive: true });
-scroller.addEventListener("touchmove", () => (following = false), { passive: true });
-
-connect().catch((error) => {
-  byId("model").textContent = "Not connected";
-  showProblem(error);
-});
+restore();
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;

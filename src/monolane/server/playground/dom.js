@@ -2,6 +2,15 @@
 
 const CONFIRMATION_MS = 1500;
 
+export const byId = (id) => document.getElementById(id);
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Hides the node if there is no text. The same text is not set twice, or a screen reader would say it again. */
+export function showText(node, text) {
+  node.hidden = !text;
+  if (node.textContent !== (text ?? "")) node.textContent = text ?? "";
+}
+
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
