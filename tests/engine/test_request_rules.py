@@ -32,7 +32,10 @@ def test_stop_ids_are_banned_until_the_least_length_and_no_longer():
 
 @LEDGERS
 def test_no_more_than_max_running_requests_decode_together_and_the_rest_wait(ledger):
-    engine, proceed = Engine(ledger := ledger(max_jobs=8, page_count=200, pass_s=1e-3), max_running=2), threading.Event()
+    engine, proceed = (
+        Engine(ledger := ledger(max_jobs=8, page_count=200, pass_s=1e-3), max_running=2),
+        threading.Event(),
+    )
     ledger.before_prefill = lambda *_: proceed.wait(PATIENCE_S)
     answers = [ask(engine, text(9, first), 30) for first in range(5)]
     time.sleep(0.02)

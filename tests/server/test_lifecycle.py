@@ -124,7 +124,7 @@ def test_a_short_request_is_answered_while_a_long_one_streams(stage):
 
 
 def test_slow_tokenising_does_not_hold_up_other_requests(stage, monkeypatch):
-    entered, gate, start = threading.Event(), threading.Event(), stage.pipeline.start
+    entered, gate, start = threading.Event(), threading.Event(), stage.pipeline.submit
 
     def slow_at_first(turn, wake):
         if not entered.is_set():
@@ -132,7 +132,7 @@ def test_slow_tokenising_does_not_hold_up_other_requests(stage, monkeypatch):
             assert gate.wait(30)
         return start(turn, wake)
 
-    monkeypatch.setattr(stage.pipeline, "start", slow_at_first)
+    monkeypatch.setattr(stage.pipeline, "submit", slow_at_first)
     slow = stage.client.send(CHAT, body_for(CHAT))
     assert entered.wait(30)
     assert text_of(CHAT, stage.client.ask(CHAT, body_for(CHAT))) == "Fine."

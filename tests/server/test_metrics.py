@@ -6,7 +6,7 @@ from tests.engine.rig import Ledger
 
 
 def test_drafts_count_as_their_tokens_come():
-    metrics = Metrics(Engine(Ledger()))
+    metrics = Metrics(Engine(Ledger()), "m", 64)
     metrics.observe(Tokens([Token(1, drafted=7), Token(2, accepted=True), Token(3, accepted=True)]))
     metrics.observe(Tokens([Token(4, drafted=2)]))
     counts = (f"monolane_{name}_tokens_total {n}.0" for name, n in (("generated", 4), ("drafted", 9), ("accepted", 2)))

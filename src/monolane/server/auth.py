@@ -1,12 +1,16 @@
 """The API key, as plain ASGI: Starlette's `BaseHTTPMiddleware` would hide disconnects and copy every chunk."""
 
-from collections.abc import Set
+import logging
+from collections.abc import Callable, Set
 from secrets import compare_digest
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from monolane.server.context import route_of
 from monolane.server.failures import Failure
+
+log = logging.getLogger(__name__)
 
 _REFUSAL = Failure(401, "the API key is missing or wrong: send it as a Bearer token or in x-api-key", "invalid_api_key")
 
@@ -14,23 +18,35 @@ _REFUSAL = Failure(401, "the API key is missing or wrong: send it as a Bearer to
 class RequireKey:
     """Lists the open paths rather than the closed ones, so that a new route is closed until someone decides."""
 
-    def __init__(self, app: ASGIApp, key: str, open_paths: Set[str]) -> None:
+    def __init__(self, app: ASGIApp, key: str, open_paths: Set[str], count_refusal: Callable[[str], None]) -> None:
         self._app = app
         self._key = key.strip().encode()
         self._open_paths = open_paths
+        self._count_refusal = count_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
-            await self._app(scope, receive, send)
-        else:
-            await _REFUSAL.response(Request(scope))(scope, receive, send)
+        if scope["type"] == "http" and route_of(scope) not in self._open_paths:
+            offered = _offered_keys(scope)
+            if not any(compare_digest(key, self._key) for key in offered):
+                self._report(scope, "wrong" if offered else "missing")
+                await _REFUSAL.response(Request(scope))(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        # Claude Code can send both headers, with a different value in each.
-        offered = []
-        for name, value in scope["headers"]:
-            if name == b"x-api-key":
-                offered.append(value)
-            elif name == b"authorization" and value[:7].lower() == b"bearer ":
-                offered.append(value[7:])
-        return any(compare_digest(key.strip(), self._key) for key in offered)
+    def _report(self, scope: Scope, reason: str) -> None:
+        """Never with the key, since a wrong one is often the right one for another service."""
+        self._count_refusal(reason)
+        route, client = route_of(scope)[:200], (scope.get("client") or ["an unknown address"])[0]
+        fields = {"route": route, "outcome": "refused", "status": 401, "reason": reason, "client": client}
+        log.warning("%s refused: the key from %s is %s", route, client, reason, extra={"fields": fields})
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    # Claude Code can send both headers, with a different value in each.
+    offered = []
+    for name, value in scope["headers"]:
+        if name == b"x-api-key":
+            offered.append(value.strip())
+        elif name == b"authorization" and value[:7].lower() == b"bearer ":
+            offered.append(value[7:].strip())
+    return offered

@@ -2,30 +2,28 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from monolane.errors import ContextOverflowError
-from monolane.llm.events import Finished, Stats
-from monolane.llm.request import Turn
-from monolane.server.dialects.protocol import Dialect, Reply, Translation
-from monolane.server.failures import BodyTooLargeError, Failure, SlowBodyError
+from monolane.llm.events import Stats
+from monolane.server.answering import Answering
+from monolane.server.context import route_of
+from monolane.server.dialects.protocol import Dialect, Json, Reply
+from monolane.server.failures import BodyTooLargeError, Failure, SlowBodyError, StalledReaderError
 from monolane.server.feed import Feed
 from monolane.server.options import MAX_BODY_BYTES, MAX_UPLOAD_S
 from monolane.server.service import Service
 from monolane.server.spool import json_pieces
+from monolane.server.wire import Wire
 
 log = logging.getLogger(__name__)
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
-]
+_MAX_LOGGED_CHARS = 300  # of a refusal, which may quote the request
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,118 @@ class Endpoint:
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _Exchange(self.service, Request(scope, receive), send).run(self.dialect)
+        await _Generating(self.service, Request(scope, receive), send, self.dialect).run()
 
 
-async def read_body(request: Request, feed: Feed) -> bytes:
+@dataclass(frozen=True)
+class Query:
+    """A route that answers a body without generating, such as a count of tokens."""
+
+    service: Service
+    answer: Callable[[bytes], Json]  # for a worker's thread
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _Querying(self.service, Request(scope, receive), send, self.answer).run()
+
+
+class _Exchange:
+    """What both kinds of route share: a place in the queue, the body, the watch on the client, and errors."""
+
+    def __init__(self, service: Service, request: Request, send: Send) -> None:
+        self._service = service
+        self._request = request
+        self._send = send
+        self._start_s = time.monotonic()
+        self._wire: Wire | None = None
+        self._stream: Reply | None = None  # if the reply is a stream, where an error can follow the headers
+
+    async def run(self) -> None:
+        try:
+            with self._service.admit() as feed:
+                body = await _read_body(self._request, feed)
+                self._wire = Wire(self._send, feed)
+                watcher = asyncio.create_task(self._watch_client(feed))
+                try:
+                    stats = await self._answer(body, feed, self._wire)
+                finally:
+                    watcher.cancel()
+        except ClientDisconnect:
+            self._report("cancelled", "the client left")
+        except asyncio.CancelledError:
+            self._report("cancelled", "its task was cancelled")
+            raise
+        except Exception as error:
+            failure = Failure.of(error)
+            outcome = "refused" if failure.status < 500 else "failed"
+            self._report("cancelled" if isinstance(error, StalledReaderError) else outcome, failure.message, failure)
+            await self._fail(failure)
+        else:
+            self._report("answered", _summary(stats), stats=stats)
+
+    async def _answer(self, body: bytes, feed: Feed, wire: Wire) -> Stats | None:
+        raise NotImplementedError
+
+    def _report(self, outcome: str, detail: str, failure: Failure | None = None, stats: Stats | None = None) -> None:
+        raise NotImplementedError
+
+    async def _watch_client(self, feed: Feed) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        feed.interrupt(ClientDisconnect())
+
+    async def _fail(self, failure: Failure) -> None:
+        """Half of a whole reply can only be broken off, which the client sees from its framing."""
+        if not (self._wire and self._wire.begun):
+            await failure.response(self._request)(self._request.scope, self._request.receive, self._send)
+        elif self._stream:
+            await self._wire.end_stream(self._stream.fail(failure))
+
+
+class _Generating(_Exchange):
+    def __init__(self, service: Service, request: Request, send: Send, dialect: Dialect) -> None:
+        super().__init__(service, request, send)
+        self._dialect = dialect
+
+    async def _answer(self, body: bytes, feed: Feed, wire: Wire) -> Stats | None:
+        service = self._service
+        pool = service.workers.for_body(len(body))
+        translate = partial(self._dialect, body, service.model_name, service.pipeline)
+        translation = await feed.within(None, lambda: pool.run(translate))
+        self._stream = translation.reply if translation.streamed else None
+        answering = Answering(service, translation, feed, wire, pool)
+        await answering.run()
+        return answering.stats
+
+    def _report(self, outcome: str, detail: str, failure: Failure | None = None, stats: Stats | None = None) -> None:
+        route, duration_s = route_of(self._request.scope), time.monotonic() - self._start_s
+        self._service.metrics.count_request(route, outcome, duration_s)
+        fields: Json = {"route": route, "outcome": outcome, "duration_ms": round(duration_s * 1000, 1)}
+        if failure:
+            fields["status"] = failure.status
+        if stats:
+            fields |= asdict(stats)
+        level = logging.ERROR if outcome == "failed" else logging.INFO
+        log.log(level, "%s %s: %s", route, outcome, detail[:_MAX_LOGGED_CHARS], extra={"fields": fields})
+
+
+class _Querying(_Exchange):
+    def __init__(self, service: Service, request: Request, send: Send, answer: Callable[[bytes], Json]) -> None:
+        super().__init__(service, request, send)
+        self._function = answer
+
+    async def _answer(self, body: bytes, feed: Feed, wire: Wire) -> None:
+        pool = self._service.workers.for_body(len(body))
+        pieces = json_pieces(await feed.within(None, lambda: pool.run(partial(self._function, body))))
+        await wire.send_json(pieces, lambda work: feed.within(None, lambda: pool.run(work)))
+
+    def _report(self, outcome: str, detail: str, failure: Failure | None = None, stats: Stats | None = None) -> None:
+        if failure:
+            log.info("%s %s: %s", route_of(self._request.scope), outcome, detail[:_MAX_LOGGED_CHARS])
+
+
+async def _read_body(request: Request, feed: Feed) -> bytes:
     try:
-        return await feed.within(MAX_UPLOAD_S, _read_chunks(request))
+        return await feed.within(MAX_UPLOAD_S, lambda: _read_chunks(request))
     except TimeoutError:
         raise SlowBodyError(f"the request's body did not arrive within {MAX_UPLOAD_S} seconds") from None
 
@@ -61,92 +165,6 @@ async def _read_chunks(request: Request) -> bytes:
     if too_large:
         raise BodyTooLargeError(f"the request's body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     return bytes(body)
-
-
-class _Exchange:
-    def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self._service = service
-        self._request = request
-        self._send = send
-        self._stream: Reply | None = None  # set once the headers are out, after which an error must be an event
-        self._stats: Stats | None = None
-
-    async def run(self, dialect: Dialect) -> None:
-        service = self._service
-        try:
-            with service.admit() as feed:
-                body = await read_body(self._request, feed)
-                translation = await service.offload(partial(dialect, body, service.model_name, service.pipeline))
-                watcher = asyncio.create_task(self._watch_client(feed))
-                try:
-                    await self._answer(translation, feed)
-                finally:
-                    watcher.cancel()
-        except ClientDisconnect:
-            self._report("cancelled", "the client left")
-        except Exception as error:
-            failure = Failure.of(error)
-            if self._stream:
-                await self._write(self._stream.fail(failure), last=True)
-            else:
-                await self._respond(failure.response(self._request))
-            self._report("refused" if failure.status < 500 else "failed", failure.message)
-        else:
-            self._report("answered", _summary(self._stats))
-
-    async def _watch_client(self, feed: Feed) -> None:
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
-        feed.interrupt(ClientDisconnect())
-
-    async def _answer(self, translation: Translation, feed: Feed) -> None:
-        try:
-            for index, turn in enumerate(translation.turns):
-                await self._generate(index, turn, translation, feed)
-        except ContextOverflowError:
-            if translation.streamed and translation.overflow_is_an_event:
-                await self._open_stream(translation.reply)
-            raise
-        if translation.streamed:
-            await self._write(translation.reply.close(), last=True)
-        else:
-            await self._respond(
-                Response("".join(json_pieces(translation.reply.whole())), media_type="application/json")
-            )
-
-    async def _generate(self, index: int, turn: Turn, translation: Translation, feed: Feed) -> None:
-        service, reply = self._service, translation.reply
-        generation = await service.offload(partial(service.pipeline.start, turn, feed.wake))
-        try:
-            if translation.streamed:
-                await self._open_stream(reply)
-            async for events in feed.batches(generation):
-                frames = reply.feed(index, events) if events else reply.ping()
-                if translation.streamed and frames:
-                    await self._write(frames)
-                for event in events:
-                    service.metrics.observe(event)
-                    if isinstance(event, Finished):
-                        self._stats = event.stats
-        finally:
-            generation.cancel()
-
-    async def _open_stream(self, reply: Reply) -> None:
-        if not self._stream:
-            self._stream = reply
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await self._write(reply.open())
-
-    async def _write(self, frames: str, *, last: bool = False) -> None:
-        await self._send({"type": "http.response.body", "body": frames.encode(), "more_body": not last})
-
-    async def _respond(self, response: Response) -> None:
-        await response(self._request.scope, self._request.receive, self._send)
-
-    def _report(self, outcome: str, detail: str) -> None:
-        route = self._request.scope["path"]
-        self._service.metrics.count_request(route, outcome)
-        log.info("%s %s: %.300s", route, outcome, detail.replace("\n", " "))
 
 
 def _summary(stats: Stats | None) -> str:

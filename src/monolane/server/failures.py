@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from monolane.errors import BusyError, ContextOverflowError, DeviceLostError, MonolaneError, RequestError
+from monolane.server.context import route_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,14 @@ class SlowBodyError(RequestError):
     """The body stopped coming."""
 
 
+class StalledReaderError(RequestError):
+    """The client stopped reading its reply."""
+
+
+class StuckError(MonolaneError):
+    """The engine or the server's threads have stopped making progress."""
+
+
 class StoppingError(MonolaneError):
     """The server is shutting down."""
 
@@ -67,7 +76,7 @@ class Failure:
                 )
             case BodyTooLargeError():
                 return cls(413, str(error), "request_too_large")
-            case SlowBodyError():
+            case SlowBodyError() | StalledReaderError():
                 return cls(408, str(error))
             case FieldError():
                 return cls(400, str(error), param=error.field)
@@ -75,7 +84,7 @@ class Failure:
                 return cls(400, str(error))
             case BusyError():
                 return cls(429, str(error), "rate_limit_exceeded")
-            case DeviceLostError() | StoppingError():
+            case DeviceLostError() | StoppingError() | StuckError():
                 return cls(503, str(error), "server_error")
             case MonolaneError():
                 return cls(500, str(error), "server_error")
@@ -94,7 +103,7 @@ class Failure:
 
     def response(self, request: Request) -> Response:
         """In the shape of the route's API. On routes that both APIs have, Anthropic's clients show by a header."""
-        path = request.scope["path"]
+        path = route_of(request.scope)
         own_route = path.startswith(("/v1/chat/", "/v1/completions", "/v1/responses"))
         anthropic = path.startswith("/v1/messages") or ("anthropic-version" in request.headers and not own_route)
         body = self.for_anthropic() if anthropic else self.for_openai()

@@ -1,13 +1,13 @@
-"""Carries a generation's events from the engine's thread to the event loop, in as few steps as feel instant."""
+"""Carries a request's events from the engine's thread to the event loop, in as few steps as feel instant."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
 from monolane.engine import Engine
-from monolane.llm.events import Event, Finished
-from monolane.llm.generation import Generation
 
 T = TypeVar("T")
 
@@ -33,49 +33,67 @@ class Feed:
         # run out of work has time for it, and the end of a short answer should not wait for the clock.
         if self._listening or not self._engine.status().running:
             self._listening = False
-            with suppress(RuntimeError):  # a slow pass can outlast the server, and with it the loop
-                self._loop.call_soon_threadsafe(self._news.set)
+            self._set_soon(self._news)
 
     def interrupt(self, error: Exception) -> None:
-        """Makes `batches` or `within` raise this."""
+        """Makes `listen`, `within` and `result` raise this."""
         self._interruption = self._interruption or error
         self._news.set()
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def within(self, limit_s: float, work: Awaitable[T]) -> T:
-        """Waits for the work, but not past the limit (`TimeoutError`) or an interruption."""
+    async def within(self, limit_s: float | None, work: Callable[[], Awaitable[T]]) -> T:
+        """Does the work, but not past the limit (`TimeoutError`) or an interruption, which both cancel it."""
+        self._check()
         try:
             async with asyncio.timeout(limit_s) as self._deadline:
-                return await work
+                return await work()
         except TimeoutError as timeout:
             raise self._interruption or timeout from None
         finally:
             self._deadline = None
 
-    async def batches(self, generation: Generation) -> AsyncIterator[list[Event]]:
-        """The first events at once, later ones as `poll` merges them, and an empty batch after each long silence."""
-        try:
-            while True:
-                self._news.clear()
-                if self._interruption:
-                    raise self._interruption
-                self._listening = True  # before the poll, so that no token can fall between the two
-                if events := generation.poll():
-                    self._listening = False
-                    yield events
-                    if isinstance(events[-1], Finished):
-                        return
-                    await self._wait(MERGE_S)
-                elif not await self._wait(PING_S):
-                    yield []
-        finally:
-            self._listening = False
+    async def result(self, future: Future[T]) -> T:
+        """Waits for another thread's future. An interruption leaves the future alone."""
+        if not future.done():
+            done = asyncio.Event()
+            future.add_done_callback(lambda _: self._set_soon(done))
+            await self.within(None, done.wait)
+        return future.result()
 
-    async def _wait(self, limit_s: float) -> bool:
-        """Whether news came within the limit."""
-        try:
+    def listen(self) -> None:
+        """Comes before each poll, so that no token can fall between the poll and the wait after it."""
+        self._news.clear()
+        self._check()
+        self._listening = True
+
+    async def wait_for_news(self, sent_s: float) -> None:
+        """After a poll that gave nothing: until there is something, or a ping is due."""
+        await self._wait(sent_s + PING_S - time.monotonic())
+
+    async def wait_for_more(self) -> None:
+        """After a poll that gave something: long enough for the next tokens to share a chunk."""
+        self._listening = False
+        await self._wait(MERGE_S)
+
+    def stop_listening(self) -> None:
+        self._listening = False
+
+    @staticmethod
+    def ping_is_due(sent_s: float) -> bool:
+        return time.monotonic() - sent_s >= PING_S
+
+    def _check(self) -> None:
+        if self._interruption:
+            raise self._interruption
+
+    def _set_soon(self, event: asyncio.Event) -> None:
+        with suppress(RuntimeError):  # a slow pass can outlast the server, and with it the loop
+            self._loop.call_soon_threadsafe(event.set)
+
+    async def _wait(self, limit_s: float) -> None:
+        if self._news.is_set():
+            await asyncio.sleep(0)  # or a request that always has news would keep the loop to itself
+        with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
-                return await self._news.wait()
-        except TimeoutError:
-            return False
+                await self._news.wait()

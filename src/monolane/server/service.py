@@ -1,41 +1,69 @@
 """What the requests of one server share."""
 
-import asyncio
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import gc
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from monolane.engine.engine import MAX_QUEUE
 from monolane.errors import BusyError, MonolaneError
 from monolane.llm.pipeline import Pipeline
+from monolane.server.failures import StuckError
 from monolane.server.feed import Feed
 from monolane.server.metrics import Metrics
+from monolane.server.workers import Workers
 
-T = TypeVar("T")
+STUCK_S = 120  # far above a prefill chunk, a pass, or the tokenising of the largest body
 
-_WORKERS = 8  # enough that a short request is not held up while long histories are tokenised for the first time
+# The engine's thread has one pass, some 0.6 ms, to compute a grammar's mask. Python's default would let the event loop
+# or a template keep the GIL from it for 5 ms.
+_SWITCH_INTERVAL_S = 0.0001
 
 
 class Service:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
+    """It warms the pipeline, and tunes the process for serving until it is closed."""
+
+    def __init__(self, pipeline: Pipeline, model_names: Sequence[str]) -> None:
         self.pipeline = pipeline
-        self.model_name = model_name
-        self.metrics = Metrics(pipeline.engine)
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="monolane-request")
+        self.model_names = model_names or (pipeline.checkpoint.name,)
+        self.model_name = self.model_names[0]
+        self.cache_tokens = pipeline.info.page_count * pipeline.info.page_tokens
+        self.metrics = Metrics(pipeline.engine, self.model_name, self.cache_tokens)
+        self.workers = Workers()
         self._feeds: set[Feed] = set()
-        self._stopped_by: MonolaneError | None = None
+        self._refusal: MonolaneError | None = None
+        pipeline.warm()
+        self._usual_interval_s: float | None = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        gc.freeze()  # a full collection over what torch and transformers import would stall every stream for 100 ms
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._feeds)
 
     @property
     def outage(self) -> MonolaneError | None:
-        """Why no request can be served any more, if so."""
-        return self._stopped_by or self.pipeline.engine.status().lost
+        """Why no new request can be served any more, if so."""
+        return self.pipeline.engine.status().lost or self._refusal
+
+    @property
+    def fault(self) -> MonolaneError | None:
+        """What only a restart is likely to mend, if anything. Requests are still taken while there is hope."""
+        status = self.pipeline.engine.status()
+        if status.lost:
+            return status.lost
+        if status.stalled_s > STUCK_S:
+            return StuckError(f"the engine has made no progress for {status.stalled_s:.0f} seconds")
+        for pool in self.workers.pools:
+            if (wedged_s := pool.wedged_s) > STUCK_S:
+                return StuckError(f"all threads of the pool {pool.name} have been stuck for {wedged_s:.0f} seconds")
+        return None
 
     @contextmanager
     def admit(self) -> Iterator[Feed]:
         """Holds a request's place from its first byte, so that bodies cannot pile up in front of the engine's queue."""
         if outage := self.outage:
-            raise outage
+            raise outage.with_traceback(None)  # or it would gather the frames of every request that it refuses
         if len(self._feeds) >= MAX_QUEUE:
             raise BusyError(f"the queue is full: {MAX_QUEUE} requests are in flight")
         feed = Feed(self.pipeline.engine)
@@ -45,12 +73,21 @@ class Service:
         finally:
             self._feeds.remove(feed)
 
-    async def offload(self, work: Callable[[], T]) -> T:
-        """Runs what may take long (parsing, rendering, tokenising) while other answers go on streaming."""
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+    def refuse(self, cause: MonolaneError) -> None:
+        """Refuses new requests with this error, and lets those in flight go on."""
+        self._refusal = cause
 
     def stop(self, cause: MonolaneError) -> None:
-        """Ends every request in flight with this error, and refuses later ones with it."""
-        self._stopped_by = cause
+        """Also ends every request in flight with it. For the event loop."""
+        self.refuse(cause)
         for feed in self._feeds:
             feed.interrupt(cause)
+
+    def close(self, *, wait: bool = False) -> None:
+        """Ends the threads and undoes the tuning. The pipeline stays the caller's to close."""
+        if self._usual_interval_s is not None:
+            gc.unfreeze()
+            sys.setswitchinterval(self._usual_interval_s)
+            self._usual_interval_s = None
+        for pool in self.workers.pools:
+            pool.close(wait=wait)
