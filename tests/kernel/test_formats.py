@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
@@ -29,6 +30,41 @@ def test_narrow_and_wide_passes_are_within_the_bound_and_agree(kind, dtype, mach
     assert torch.equal(forced(backend, tokens, pages, positions), narrow)
     comparison = Reference.compute(checkpoint, tokens, positions, dtype, backend.device).compare(narrow)
     assert comparison.passed, comparison
+
+
+def with_outliers(tensors):
+    """One channel of the residual is 2,000, and every norm gives it a gain of 40."""
+    tensors["model.embed_tokens.weight"][:, 5] = 2000
+    for name in tensors:
+        if "norm" in name:
+            tensors[name][5] = 40
+        elif any(part in name for part in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head")):
+            tensors[name][:, 5] /= 256
+
+
+def with_a_faint_residual(tensors):
+    """Its values times the gains are below FP16's normal numbers, until they are normalised."""
+    tensors["model.embed_tokens.weight"] /= 4096
+    tensors["model.layers.0.input_layernorm.weight"] /= 256
+    for part in "qkv":
+        tensors[f"model.layers.0.self_attn.{part}_proj.weight"] *= 256
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("change", [with_outliers, with_a_faint_residual])
+def test_fp16_has_the_range_of_a_norm_that_divides_first(change, machine, tmp_path):
+    folder = write_checkpoint(tmp_path, dtype=torch.float16, num_hidden_layers=1, rms_norm_eps=1e-12)
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    backend = open_kernel(folder, machine)
+    tokens = random_tokens(backend, 30) * 2
+    pages = prefilled(backend, tokens[:30], 30)
+    narrow = forced(backend, tokens, pages, 30)
+    comparison = reference(folder, backend, tokens, 30).compare(narrow)
+    assert comparison.passed, comparison
+    backend.speculates = True
+    assert torch.equal(forced(backend, tokens, pages, 30), narrow)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -53,6 +53,13 @@ def test_the_kernel_picks_its_twins_token(name, backend, prompt, pages):
     assert [token.id for token in made] == twin(prompt, made, logits, SETTINGS[name])
 
 
+def test_ids_past_the_tokenizer_are_never_chosen(backend, prompt, pages):
+    sampling = Sampling(temperature=50.0, logit_bias={900: 100.0}, vocab_limit=301, seed=1)
+    made, logits = decode(backend, prompt, pages, STEPS, sampling)
+    assert 250 < max(token.id for token in made) < 301
+    assert [token.id for token in made] == twin(prompt, made, logits, sampling)
+
+
 def test_tied_scores_stay_or_go_together(backend, prompt, pages):
     """A huge bias rounds the logits of these tokens to a few values, so the cuts fall among ties."""
     sampling = Sampling(temperature=4.0, top_k=5, top_p=0.8, logit_bias=dict.fromkeys(range(0, 900, 9), 2.0**24))

@@ -36,6 +36,15 @@ def backend(request, machine, tmp_path_factory):
     return open_kernel(folder, machine, shared_kb=96)
 
 
+@pytest.fixture
+def embedding(backend):
+    """The table, which a test may damage."""
+    table = backend.network._stages[0][1].matrices["table"]
+    before = table.tiles.clone()
+    yield table
+    table.tiles.copy_(before)
+
+
 def with_and_without(backend, prompt, count, *args, **options):
     """Returns the speculated tokens, after checking that they, their logits and their keys are the plain ones."""
     results = []
@@ -80,6 +89,22 @@ def test_a_stop_among_accepted_drafts_ends_the_answer_there(backend):
     stop_ids = frozenset((prompt[19], prompt[15]))
     made = with_and_without(backend, prompt, 30, forced=prompt[10:40], stop_ids=stop_ids)
     assert [token.id for token in made] == prompt[10:16]
+
+
+@pytest.mark.parametrize("damage", [math.inf, math.nan])
+def test_a_draft_with_a_damaged_embedding_fails_only_an_answer_that_takes_it(damage, backend, embedding):
+    prompt = random.Random(0).sample(range(300), 50)
+    pages = prefilled(backend, prompt, 8)
+    avoiding, taking = [*prompt[10:14], 301, 302, 303], prompt[10:18]
+    backend.speculates = False
+    _, expected = decode(backend, prompt, pages, 7, forced=avoiding)
+    embedding.write(torch.tensor(prompt[15:16]), torch.full_like(embedding.read(torch.tensor([0])), damage))
+    backend.speculates = True
+    made, logits = decode(backend, prompt, pages, 7, forced=avoiding)
+    assert made[3].drafted == 3
+    assert torch.equal(logits, expected)
+    with pytest.raises(JobError, match="NaN"):
+        decode(backend, prompt, pages, 8, forced=taking)
 
 
 def neighbours(backend, count):

@@ -41,6 +41,7 @@ def describe_job(job: Job, channel: Channel, uploads: Uploads, states: torch.Ten
             top_p=sampling.top_p,
             top_k=sampling.top_k if sampling.top_k < vocab else 0,
             logprobs=-1 if channel.logprobs is None else channel.logprobs,
+            vocab_limit=sampling.vocab_limit or vocab,
         ),
         pages=uploads.add(np.array(job.pages, dtype=np.int32)),
         states=() if states is None else tuple(states[slot].data_ptr() for slot in job.slots or ()),

@@ -54,6 +54,8 @@ def _adjusted(
         answered, counts = np.unique(ids[prompt_tokens:], return_counts=True)
         frequency, presence = np.float32(sampling.frequency_penalty), np.float32(sampling.presence_penalty)
         logits[answered] -= frequency * counts.astype(np.float32) + presence
+    if sampling.vocab_limit:
+        logits[sampling.vocab_limit :] = -np.inf
     if mask is not None:
         allowed = np.unpackbits(np.ascontiguousarray(mask).view(np.uint8), count=len(logits), bitorder="little")
         logits[allowed == 0] = -np.inf

@@ -47,6 +47,7 @@ class Sampling(ctypes.Structure):
         ("top_p", c_float),
         ("top_k", c_int),
         ("logprobs", c_int),
+        ("vocab_limit", c_int),
     )
 
 

@@ -96,7 +96,7 @@ class Attention {
     const Reach& reach = sweep.reach;
     self.spare_registers();
     if (S.sinks != ABSENT) prefetch_to_l1(weights + S.sinks + 2 * sweep.head * GROUP);
-    receive_heads(self, weights, sweep);
+    receive_heads<WIDTH>(self, weights, sweep);
     sync_consumers();
     self.mark_wait(Phase::ATTENTION);
 
@@ -172,17 +172,19 @@ class Attention {
   }
 
   // The keys and values are needed only if they fall in this split.
+  template <int WIDTH>
   static DEVICE void receive_heads(Consumer& self, const u8* weights, const Sweep& sweep) {
     const u32 fresh = sweep.reach.has_fresh(sweep.split) ? 2 * sweep.reach.stretch.count : 0;
     const u32 rows = (GATED_ATTENTION ? 2 : 1) * sweep.count + fresh;
     ROLLED for (u32 first = self.warp * (LANES / HEAD_LANES); first < rows; first += CONSUMERS / HEAD_LANES) {
       const u32 row = min(first + self.lane / HEAD_LANES, rows - 1);  // spare teams repeat the last one's work
-      receive_head(self, weights, sweep, head_row(sweep, row));
+      receive_head<WIDTH>(self, weights, sweep, head_row(sweep, row));
     }
   }
 
   // A team of lanes waits for one head. A query or key it normalises, if the model does, and rotates. Each lane takes
   // four dimensions of the first half, and their partners in the second.
+  template <int WIDTH>
   static DEVICE void receive_head(Consumer& self, const u8* weights, const Sweep& sweep, HeadRow source) {
     constexpr int HALF = HEAD_DIM / 2;
     const bool active = self.lane % HEAD_LANES < HEAD_RUNS;
@@ -217,6 +219,11 @@ class Attention {
     UNROLL for (int half = 0; half < 2 && active; ++half) {
       if (source.head < HEADS + KV_HEADS) {
         pairs[half] = {Half::pack(turned[half][0], turned[half][1]), Half::pack(turned[half][2], turned[half][3])};
+      } else if (WIDTH > 1 && !(add_squares(0, pairs[half]) < INFINITE)) {
+        // The queries before a draft give its values no weight, but zero times infinity is NaN. So such values count
+        // as zeros, and their column fails on its own.
+        pairs[half] = {};
+        shared().logits_invalid[sweep.first_column + source.index] = true;
       }
       reinterpret_cast<Pack<u32, 2>*>(source.to)[(half * HALF + dimension) / 4] = pairs[half];
     }

@@ -64,6 +64,7 @@ DEVICE void nominate(const Launch& launch, int column, int local, int token, flo
     if (seen) score = score > 0 ? score / sampling.repetition_penalty : score * sampling.repetition_penalty;
     if (const u32 count = seen % IN_PROMPT) score -= sampling.frequency_penalty * count + sampling.presence_penalty;
   }
+  if (token >= sampling.vocab_limit) score = -INFINITE;
   float draw = score;
   if (sampling.temperature > 0) {
     score /= sampling.temperature;

@@ -2,6 +2,9 @@
 //
 // With a norm, the values are multiplied by its gains, and their squares are summed in an order that both widths can
 // follow: every eighth step in turn, then those eight sums as a tree, then the four lanes that share a step.
+//
+// The norm's division comes after the product. FP16 has too little range for a value times its gain, so there each
+// warp first scales its values by a power of two that suits their size, and takes it out of its sums again.
 #pragma once
 
 #include "exchange.cuh"
@@ -21,6 +24,9 @@ class Inputs {
   // What a row of ones would give for a group, in this lane's two columns. The zero point is taken off with it.
   DEVICE float ones(int group, int column) const { return ones_[group][column]; }
 
+  // The factor that takes that power of two out of the sums in this lane's two columns.
+  DEVICE float unscale(int column) const { return SCALES_VALUES ? unscale_[column] : 1; }
+
   // Waits for the window that starts at chunk `window`. Returns the sum of the squares in this lane's column.
   template <int WIDTH>
   DEVICE float gather(Consumer& self, const u8* weights, const u64* box, u32 tag, int window) {
@@ -31,6 +37,22 @@ class Inputs {
   }
 
  private:
+  static constexpr bool SCALES_VALUES = P.norm != ABSENT && EXPONENT_BIAS < 127;
+
+  // The power of two that brings the length of a column's values in this warp to between 8 and 16, so that no gain
+  // below 4,096 can overflow. `squares` is this lane's part of the squared length.
+  template <int WIDTH>
+  DEVICE float choose_scale(const Consumer& self, float squares) {
+    if (!SCALES_VALUES) return 1;
+    const int exponent = 3 - ((int(as_bits(lanes_sum<1, 4>(squares)) >> 23 & 0xff) - 127) >> 1);
+    const float inverse = as_float((127 - exponent) << 23);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const int holder = 4 * (self.lane % 4 * 2 + i);  // a lane that has the values of the sums' column
+      unscale_[i] = WIDTH == 1 ? inverse : shuffle_xor(inverse, self.lane ^ holder);
+    }
+    return as_float((127 + exponent) << 23);
+  }
+
   // Of the step at `column + further`. The second part is a constant, which then needs no register for its address.
   static DEVICE Operand load_gains(const Consumer& self, const u8* weights, u32 column, int further = 0) {
     if (P.norm == ABSENT || !T::has_column(column + further)) return {};
@@ -38,12 +60,13 @@ class Inputs {
     return {load_constant<u32>(gains), load_constant<u32>(gains + RUN_BYTES)};
   }
 
-  static DEVICE Operand prepared(Operand values, Operand gains) {
-    UNROLL for (int i = 0; i < 2; ++i) {
-      if (P.norm != ABSENT) values.at[i] = Half::multiply(values.at[i], gains.at[i]);
-      if (T::SCALED && INPUT_EXPONENT > 0) values.at[i] = Half::multiply(values.at[i], INPUT_FACTORS);
+  // A pair of values as the tensor core is to get them.
+  static DEVICE u32 prepared(u32 values, u32 gains, float scale) {
+    if (SCALES_VALUES) {
+      return Half::pack(Half::low(values) * scale * Half::low(gains), Half::high(values) * scale * Half::high(gains));
     }
-    return values;
+    if (P.norm != ABSENT) values = Half::multiply(values, gains);
+    return T::SCALED && INPUT_EXPONENT > 0 ? Half::multiply(values, INPUT_FACTORS) : values;
   }
 
   // Where half of a step, as it arrives, belongs among the halves of the format's steps. The order only swaps halves,
@@ -77,14 +100,19 @@ class Inputs {
     });
 
     auto& staged = shared().narrow.inputs[self.warp];
-    float squares = 0;
+    const auto squares = [&] {
+      float sum = 0;
+      UNROLL for (const Operand& some : values) sum = add_squares(sum, some);
+      return lanes_sum<4, OPERAND_LANES>(sum);
+    };
+    const float early_squares = SCALES_VALUES ? squares() : 0;  // otherwise their shuffles need not delay the staging
+    const float scale = choose_scale<1>(self, early_squares);
     UNROLL for (int load = 0; load < LOADS; ++load) {
-      const Operand ready = prepared(values[load], gains[load]);
       UNROLL for (int half = 0; half < 2; ++half) {
         const int place = place_of(step_of(load) % 2, half);
-        staged[step_of(load) / 2][self.lane % 4].at[place / 2].at[place % 2] = ready.at[half];
+        staged[step_of(load) / 2][self.lane % 4].at[place / 2].at[place % 2] =
+            prepared(values[load].at[half], gains[load].at[half], scale);
       }
-      squares = add_squares(squares, values[load]);
     }
     sync_warp();
     UNROLL for (int step = 0; step < T::STEPS; step += 2) {
@@ -92,7 +120,7 @@ class Inputs {
       steps_[step] = two.at[0];
       steps_[step + 1] = two.at[1];
     }
-    return P.norm == ABSENT ? 0 : lanes_sum<4, OPERAND_LANES>(squares);
+    return P.norm == ABSENT || SCALES_VALUES ? early_squares : squares();
   }
 
   DEVICE float gather_wide(Consumer& self, const u8* weights, const u64* box, u32 tag, int window) {
@@ -103,8 +131,8 @@ class Inputs {
     const bool live = self.is_live<COLUMNS>(self.operand_lane() / 4);
     float squares[8] = {};
     UNROLL for (int first = 0; first < T::STEPS; first += LOADS) {
-      Operand gains[LOADS];
-      UNROLL for (int load = 0; load < LOADS; ++load) {
+      Operand gains[LOADS] = {};
+      UNROLL for (int load = 0; load < LOADS && !SCALES_VALUES; ++load) {
         gains[load] = load_gains(self, weights, column, T::column_of(0, 0, first + load));
       }
       Operand values[LOADS];
@@ -114,22 +142,30 @@ class Inputs {
         return Poll{wanted, mine + T::column_of(0, 0, first + load) * (COLUMNS / 2)};
       });
       UNROLL for (int load = 0; load < LOADS; ++load) {
-        const Operand ready = prepared(values[load], gains[load]);
         UNROLL for (int half = 0; half < 2; ++half) {
-          const int place = place_of(first + load, half);
-          steps_[place / 2].at[place % 2] = ready.at[half];
+          const u32 pair = values[load].at[half];
+          half_at(first + load, half) = SCALES_VALUES ? pair : prepared(pair, gains[load].at[half], 1);
         }
         squares[(first + load) % 8] = add_squares(squares[(first + load) % 8], values[load]);
       }
     }
-    return ((squares[0] + squares[1]) + (squares[2] + squares[3])) +
-           ((squares[4] + squares[5]) + (squares[6] + squares[7]));
+    const float sum = ((squares[0] + squares[1]) + (squares[2] + squares[3])) +
+                      ((squares[4] + squares[5]) + (squares[6] + squares[7]));
+    const float scale = choose_scale<COLUMNS>(self, sum);
+    UNROLL for (int step = 0; step < T::STEPS && SCALES_VALUES; ++step) {
+      const Operand gains = load_gains(self, weights, column, T::column_of(0, 0, step));
+      UNROLL for (int i = 0; i < 2; ++i) half_at(step, i) = prepared(half_at(step, i), gains.at[i], scale);
+    }
+    return sum;
   }
+
+  DEVICE u32& half_at(int step, int half) { return steps_[place_of(step, half) / 2].at[place_of(step, half) % 2]; }
 
   static constexpr int GROUPS = T::STEPS / T::GROUP_STEPS;
 
   Operand steps_[T::STEPS];
   float ones_[GROUPS][2] = {};
+  float unscale_[2] = {};
 };
 
 }  // namespace monolane

@@ -67,8 +67,9 @@ struct Sampling {
   float temperature;  // 0 is greedy
   float log_min_p;
   float top_p;
-  int top_k;     // 0 is off
-  int logprobs;  // -1 is off
+  int top_k;        // 0 is off
+  int logprobs;     // -1 is off
+  int vocab_limit;  // no token from here on is chosen
 };
 
 // One sequence. The kernel starts with `token` at `position`, and all earlier positions are in the cache.

@@ -207,6 +207,7 @@ class Matvec {
       } else {
         sums.at[i] = chains[0].at[i] + chains[1].at[i];
       }
+      sums.at[i] *= x.unscale(i % 2);
     }
     return sums;
   }
