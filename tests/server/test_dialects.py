@@ -35,7 +35,7 @@ def test_every_sampling_option_reaches_the_engine(stage, route, monkeypatch):
     body = body_for(route, max_tokens=3, logit_bias={"5": -2}, stop_token_ids=[77], ignore_eos=True, **values)
     assert stage.client.ask(route, body).status == 200
     (request,) = requests
-    assert request.sampling == Sampling(logit_bias={5: -2}, **values)
+    assert request.sampling == Sampling(logit_bias={5: -2}, vocab_limit=len(stage.pipeline.tokenizer), **values)
     assert (request.max_tokens, request.stop_ids) == (3, {77})
 
 
@@ -75,8 +75,8 @@ def test_reasoning_options_reach_the_template(stage, route, fields, thinks):
 
 
 def test_each_api_passes_its_effort_on(stage, monkeypatch):
-    turns, start = [], stage.pipeline.start
-    monkeypatch.setattr(stage.pipeline, "start", lambda turn, wake: turns.append(turn) or start(turn, wake))
+    turns, submit = [], stage.pipeline.submit
+    monkeypatch.setattr(stage.pipeline, "submit", lambda turn, wake: turns.append(turn) or submit(turn, wake))
     stage.client.ask(CHAT, body_for(CHAT, reasoning_effort="low"))
     stage.client.ask(RESPONSES, body_for(RESPONSES, reasoning={"effort": "medium"}))
     stage.client.ask(MESSAGES, body_for(MESSAGES, output_config={"effort": "high"}))

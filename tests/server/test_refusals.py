@@ -44,9 +44,9 @@ TOO_LONG = "word " * 9000
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"logit_bias": {"9999999": 1}}, "9999999"),
         ({"max_tokens": -3, "max_output_tokens": -3}, "max_tokens"),
-        ({"n": 2}, "n: Monolane does not implement"),
+        ({"best_of": 2}, "best_of: Monolane does not implement"),
         ({"typical_p": 0.5}, "typical_p"),
-        ({"min_tokens": 5, "stream": True}, "min_tokens"),
+        ({"min_tokens": 9, "stream": True}, "min_tokens"),
     ],
 )
 def test_a_bad_option_is_named(stage, route, fields, cause):

@@ -1,38 +1,23 @@
 """Anthropic's `/v1/messages`: the request."""
 
-from dataclasses import replace
-from typing import Literal
-
 from pydantic import Field
 
 from monolane.llm.pipeline import Pipeline
-from monolane.llm.request import Chat, Tool, Turn
-from monolane.server.dialects.body import Body, Format, Parts, Shape, assistant_message, not_text, required, tool_named
+from monolane.llm.request import Chat, Tool
+from monolane.server.dialects.body import Parts, Shape, required
+from monolane.server.dialects.messages_history import Block, Message, read_history
 from monolane.server.dialects.messages_reply import MessagesReply
 from monolane.server.dialects.protocol import Json, Translation
-from monolane.server.failures import FieldError
-
-# Claude Code opens its system prompt with a block that differs between conversations. It is meant for Anthropic's
-# accounts, and in the prompt it would keep all that follows out of the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
-
-
-class _Block(Shape):
-    type: str
-    text: str | None = None
-    thinking: str = ""
-    id: str | None = None
-    name: str | None = None
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str | None = None
-    content: "Parts[_Block]" = Field(default_factory=list)
-    is_error: bool = False
-    tool_name: str = ""
-
-
-class _Message(Shape):
-    role: Literal["user", "assistant", "system"]
-    content: Parts[_Block]
+from monolane.server.dialects.structure import Format
+from monolane.server.dialects.thinking import ChatBody
+from monolane.server.dialects.tools import (
+    ToolChoice,
+    check_callers,
+    check_hosted,
+    described,
+    tool_named,
+    unknown_choice,
+)
 
 
 class _Tool(Shape):
@@ -40,16 +25,15 @@ class _Tool(Shape):
     name: str | None = Field(default=None, min_length=1)
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] | None = None
+    allowed_callers: list[str] | None = None
+    function: Json | None = None  # of a tool in OpenAI's shape, which must not be taken for a hosted one
 
 
 class _ToolChoice(Shape):
-    type: Literal["auto", "none", "any", "tool"]
+    type: str
     name: str | None = None
     disable_parallel_tool_use: bool = False
-
-
-class _Thinking(Shape):
-    type: str
 
 
 class _OutputConfig(Shape):
@@ -57,101 +41,86 @@ class _OutputConfig(Shape):
     format: Format | None = None
 
 
-class _Body(Body):
-    messages: list[_Message] = Field(min_length=1)
-    system: Parts[_Block] = Field(default_factory=list)
-    max_tokens: int | None = None
+class _Edit(Shape):
+    type: str = ""
+    keep: object = None
+
+
+class _ContextManagement(Shape):
+    edits: list[_Edit] = Field(default_factory=list)
+
+    @property
+    def keeps_all_thinking(self) -> bool:
+        """The other edits only save room. We cut nothing, and a prompt that outgrows the context gets an error."""
+        return any(e.type.startswith("clear_thinking") and e.keep in ("all", {"type": "all"}) for e in self.edits)
+
+
+class Request(ChatBody):
+    messages: list[Message] = Field(min_length=1)
+    system: Parts[Block] = Field(default_factory=list)
     stop_sequences: list[str] = Field(default_factory=list)
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
-    thinking: _Thinking = _Thinking(type="disabled")
     output_config: _OutputConfig = _OutputConfig()
     output_format: Format | None = None  # the older place for `output_config.format`
+    context_management: _ContextManagement = _ContextManagement()
+
+
+class _CountRequest(Request):
+    compaction: object = None  # Anthropic counts the messages as they were sent
 
 
 def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
-    body = _Body.parse(raw)
-    form = body.output_config.format or body.output_format
-    turn = Turn(
-        input=_chat(body),
-        params=replace(body.params(body.max_tokens), stop=body.stop + body.stop_sequences),
-        json_schema=form.json_schema("output_config.format") if form else None,
-    )
-    return Translation(turns=[turn], reply=MessagesReply(model), streamed=body.stream)
+    body = Request.parse(raw)
+    formats = {"output_config.format": body.output_config.format or body.output_format}
+    turn = body.turn(_chat(body), formats=formats, more_stops=body.stop_sequences)
+    reply = MessagesReply(model, shows_reasoning=body.shows_reasoning)
+    return Translation(turns=[turn], reply=reply, streamed=body.stream)
 
 
 def conversation(raw: bytes) -> Chat:
     """What `count_tokens` counts."""
-    return _chat(_Body.parse(raw))
+    return _chat(_CountRequest.parse(raw))
 
 
-def _chat(body: _Body) -> Chat:
-    system = [block for block in body.system if not (block.text or "").startswith(_BILLING_HEADER)]
-    messages = [{"role": "system", "content": text}] if (text := _text(system, "system")) else []
-    for number, message in enumerate(body.messages):
-        field = f"messages.{number}.content"
-        messages += [_assistant(message, field)] if message.role == "assistant" else _others(message, field)
-    # A tool of any other type is one that Anthropic hosts or defines, and comes with no schema to show the model.
-    tools = [
-        Tool(
-            name=required(tool.name, f"tools.{number}.name"), description=tool.description, parameters=tool.input_schema
-        )
-        for number, tool in enumerate(body.tools)
-        if tool.type == "custom"
-    ]
+def _chat(body: Request) -> Chat:
+    tools = _functions(body.tools)
+    # A system message may change the effort from its turn on.
+    efforts = [message.output_config.effort for message in body.messages if message.output_config.effort]
     return Chat(
-        messages=messages,
+        messages=read_history(body.system, body.messages),
         tools=tools,
         tool_choice=_tool_choice(body.tool_choice, tools),
-        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        parallel_tool_calls=body.parallel_tool_calls and not body.tool_choice.disable_parallel_tool_use,
         continue_final_message=body.messages[-1].role == "assistant",
-        template_kwargs=body.template_kwargs(body.output_config.effort, body.thinking.type != "disabled"),
+        template_kwargs=body.template_kwargs(
+            efforts[-1] if efforts else body.output_config.effort,
+            enable_thinking=False,
+            preserve_thinking=body.context_management.keeps_all_thinking or None,
+        ),
     )
 
 
-def _tool_choice(choice: _ToolChoice, tools: list[Tool]) -> Literal["auto", "none", "required"] | Tool:
-    if choice.type == "tool":
-        return tool_named(required(choice.name, "tool_choice.name"), tools)
-    return "required" if choice.type == "any" else choice.type
+def _functions(tools: list[_Tool]) -> list[Tool]:
+    functions = []
+    for number, tool in enumerate(tools):
+        field = f"tools.{number}"
+        if tool.type == "custom":
+            check_callers(tool.allowed_callers, field)
+            name = required(tool.name, f"{field}.name")
+            description = described(tool.description, "Examples of its input:", tool.input_examples)
+            functions.append(Tool(name=name, description=description, parameters=tool.input_schema))
+        else:
+            check_hosted(tool.type, field, defined=tool.input_schema is not None or tool.function is not None)
+    return functions
 
 
-def _assistant(message: _Message, field: str) -> Json:
-    texts, thoughts, calls = [], [], []
-    for number, block in enumerate(message.content):
-        if block.type == "text":
-            texts.append(required(block.text, f"{field}.{number}.text"))
-        elif block.type == "thinking":
-            thoughts.append(block.thinking)
-        elif block.type == "tool_use":
-            function = {"name": required(block.name, f"{field}.{number}.name"), "arguments": block.input}
-            calls.append({"id": required(block.id, f"{field}.{number}.id"), "type": "function", "function": function})
-        elif block.type != "redacted_thinking":  # which only Anthropic can read
-            raise FieldError(f"{field}.{number}.type", f"an assistant's message cannot hold {block.type!r}")
-    return assistant_message(texts, thoughts, calls)
-
-
-def _others(message: _Message, field: str) -> list[Json]:
-    """Each tool result as a message of its own, and then the rest."""
-    messages = []
-    for number, block in enumerate(message.content):
-        if block.type == "tool_result":
-            call_id = required(block.tool_use_id, f"{field}.{number}.tool_use_id")
-            result = _text(block.content, f"{field}.{number}.content", from_tool=True)
-            # Templates have no place for the flag.
-            content = f"Error: {result}" if block.is_error and "error" not in result[:40].lower() else result
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
-    if len(messages) < len(message.content) or not messages:
-        messages.append({"role": message.role, "content": _text(message.content, field)})
-    return messages
-
-
-def _text(blocks: list[_Block], field: str, *, from_tool: bool = False) -> str:
-    texts = []
-    for number, block in enumerate(blocks):
-        if block.type == "text":
-            texts.append(required(block.text, f"{field}.{number}.text"))
-        elif block.type == "tool_reference":  # a search for deferred tools found this; all tools are in the prompt
-            texts.append(f"The tool {block.tool_name} is available.")
-        elif block.type != "tool_result":
-            texts.append(not_text(block.type, f"{field}.{number}", from_tool=from_tool))
-    return "\n".join(texts)
+def _tool_choice(choice: _ToolChoice, tools: list[Tool]) -> ToolChoice:
+    match choice.type:
+        case "auto" | "none" as word:
+            return word
+        case "any":
+            return "required"
+        case "tool":
+            return tool_named(required(choice.name, "tool_choice.name"), tools)
+    raise unknown_choice(choice.type)

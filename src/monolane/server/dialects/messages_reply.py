@@ -18,9 +18,9 @@ _DELTAS = {
 
 
 class MessagesReply:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, shows_reasoning: bool) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._outline = Outline("toolu_")
+        self._outline = Outline("toolu_", shows_reasoning=shows_reasoning)
         self._usage: Json = {}
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._stats: Json = {}

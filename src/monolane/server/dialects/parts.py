@@ -45,9 +45,10 @@ class Step:
 
 
 class Outline:
-    def __init__(self, id_prefix: str) -> None:
+    def __init__(self, id_prefix: str, *, shows_reasoning: bool = True) -> None:
         self.parts: list[Part] = []
         self._id_prefix = id_prefix
+        self._shows_reasoning = shows_reasoning
 
     @property
     def calls(self) -> list[Part]:
@@ -59,6 +60,8 @@ class Outline:
     def follow(self, event: Event) -> Step:
         last = self.parts[-1] if self.parts else None
         match event:
+            case Reasoning() if not self._shows_reasoning:
+                pass
             case Text(text) | Reasoning(text) if text:
                 kind: Kind = "text" if isinstance(event, Text) else "reasoning"
                 part = last if last and last.kind == kind else self._open(kind)
