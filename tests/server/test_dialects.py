@@ -42,6 +42,7 @@ def test_every_sampling_option_reaches_the_engine(stage, route, monkeypatch):
 @every_route
 def test_unknown_fields_hints_nulls_and_neutral_options_pass(stage, route):
     hints = {"next_years_field": {"a": [1]}, "store": False, "user": "u", "context_management": {}, "n": 1}
+    hints |= {"context": {"tenant": "a"}, "format": "text"}
     nulls = dict.fromkeys(["tools", "tool_choice", "stop", "stream", "reasoning", "temperature", "best_of", "model"])
     assert text_of(route, stage.client.ask(route + "?beta=true", body_for(route) | hints | nulls)) == "Fine."
 

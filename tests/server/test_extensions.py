@@ -73,6 +73,7 @@ LACKING = {
     "t_max_predict_ms": 500,
     "template": "{{ .Prompt }}",
     "images": ["AAAA"],
+    "context": [5],
 }
 
 
@@ -179,7 +180,8 @@ def test_every_spelling_of_the_thinking_switch_reaches_the_template(stage, route
 @chat_routes
 def test_efforts_are_handed_on_as_the_client_wrote_them(stage, route):
     for effort in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
-        for fields in ({"reasoning_effort": effort}, {"reasoning": {"effort": effort}}, {"think": effort}):
+        nested = ({name: {"effort": effort}} for name in ("reasoning", "output_config"))
+        for fields in ({"reasoning_effort": effort}, {"think": effort}, *nested):
             variables = turn_of(stage, route, body_for(route, **fields)).input.template_kwargs
             assert variables["reasoning_effort"] == effort
             assert effort != "none" or variables["enable_thinking"] is False

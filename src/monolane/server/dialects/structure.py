@@ -11,6 +11,9 @@ from monolane.server.dialects.body import Shape, required
 from monolane.server.dialects.protocol import Json
 from monolane.server.failures import FieldError
 
+_ANY_OBJECT: Json = {"type": "object"}
+_NAMED_FORMATS = {"json": _ANY_OBJECT, "text": None}
+
 
 class _Schema(Shape):
     schema_: Json | None = Field(default=None, alias="schema")
@@ -37,7 +40,7 @@ class Format(_Schema):
             case "text":
                 return None
             case "json_object":  # llama.cpp's clients add a schema
-                return schema or {"type": "object"}
+                return schema or _ANY_OBJECT
             case "json_schema":
                 nested = field == "response_format"
                 return required(schema, f"{field}.json_schema.schema" if nested else f"{field}.schema")
@@ -65,7 +68,7 @@ class StructureFields(Shape):
     ebnf: Annotated[str | None, _EmptyAsNone] = None
     json_schema: Annotated[Any, _EmptyAsNone] = None  # SGLang's and llama.cpp's
     grammar: Annotated[str | None, _EmptyAsNone] = None  # llama.cpp's
-    format: Annotated[Literal["json"] | Json | None, _EmptyAsNone] = None  # Ollama's
+    format: Annotated[Literal["json", "text"] | Json | None, _EmptyAsNone] = None  # Ollama's
 
     def structure(self, formats: Mapping[str, Format | None]) -> StructuredOutputsParams | None:
         """The one thing that the request asks for. `formats` are the API's own fields, by their names."""
@@ -73,7 +76,7 @@ class StructureFields(Shape):
         demands: dict[str, tuple[str, Any]] = {
             **{field: ("json", form.schema_of(field)) for field, form in formats.items() if form},
             "structured_outputs.json": ("json", own.json_),
-            "structured_outputs.json_object": ("json", {"type": "object"} if own.json_object else None),
+            "structured_outputs.json_object": ("json", _ANY_OBJECT if own.json_object else None),
             "structured_outputs.regex": ("regex", own.regex),
             "structured_outputs.choice": ("choice", own.choice),
             "structured_outputs.grammar": ("grammar", own.grammar),
@@ -85,12 +88,12 @@ class StructureFields(Shape):
             "ebnf": ("grammar", self.ebnf),
             "json_schema": ("json", self.json_schema),
             "grammar": ("grammar", self.grammar),
-            "format": ("json", {"type": "object"} if self.format == "json" else self.format),
+            "format": ("json", _NAMED_FORMATS[self.format] if isinstance(self.format, str) else self.format),
         }
         given = [(field, demand) for field, demand in demands.items() if demand[1] is not None]
-        # Any JSON object is what clients ask for beside a schema, to reach servers that know only the one or the other.
-        if any(kind == "json" and value != {"type": "object"} for _, (kind, value) in given):
-            given = [(field, demand) for field, demand in given if demand != ("json", {"type": "object"})]
+        # Clients ask for any JSON object beside a schema, to reach servers that know only one of the two.
+        if any(kind == "json" and value != _ANY_OBJECT for _, (kind, value) in given):
+            given = [(field, demand) for field, demand in given if demand != ("json", _ANY_OBJECT)]
         if not given:
             return None
         (first, (kind, value)), *others = given

@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypeVar
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 
 from monolane.server.dialects.body import Shape, Typed
 from monolane.server.dialects.fields import Body
@@ -29,7 +29,10 @@ class _Thinking(Shape):
     type: str = "enabled"
 
 
-def _switch_as_reasoning(value: object) -> object:
+def _as_reasoning(value: object) -> object:
+    """A switch or an effort alone may stand for the object."""
+    if isinstance(value, str):
+        return {"enabled": True, "effort": value}
     return {"enabled": value} if isinstance(value, bool) else value
 
 
@@ -37,16 +40,14 @@ def _switch_as_thinking(value: object) -> object:
     return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
 
 
-def _think_as_reasoning(value: object) -> object:
-    return {"enabled": True, "effort": value} if isinstance(value, str) else _switch_as_reasoning(value)
-
-
 class ChatBody(Body):
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    reasoning: Annotated[_Reasoning, BeforeValidator(_switch_as_reasoning)] = _Reasoning()
+    reasoning_effort: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_effort", AliasPath("output_config", "effort"))
+    )
+    reasoning: Annotated[_Reasoning, BeforeValidator(_as_reasoning)] = _Reasoning()
     thinking: Annotated[Typed[_Thinking], BeforeValidator(_switch_as_thinking)] | None = None
-    think: Annotated[_Reasoning, BeforeValidator(_think_as_reasoning)] = _Reasoning()  # Ollama's switch or effort
+    think: Annotated[_Reasoning, BeforeValidator(_as_reasoning)] = _Reasoning()  # Ollama's
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
     include_reasoning: bool = True

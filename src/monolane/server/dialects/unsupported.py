@@ -37,7 +37,7 @@ _VLLM: Neutral = {
     "allowed_token_ids": (),
     "bad_words": _OFF,
     "best_of": (1,),
-    "chat_template": (),
+    "chat_template": _OFF,
     "documents": _OFF,
     "ec_transfer_params": _OFF,
     "enable_response_messages": _OFF,
@@ -115,7 +115,7 @@ _LLAMA_CPP: Neutral = {
     "typical_p": (1,),
     "xtc_probability": _OFF,
 }
-_OLLAMA: Neutral = {"_debug_render_only": _OFF, "context": _OFF, "images": _OFF, "template": _OFF}
+_OLLAMA: Neutral = {"_debug_render_only": _OFF, "images": _OFF, "template": _OFF}
 _LACKING: Neutral = {**_OPENAI, **_ANTHROPIC, **_VLLM, **_SGLANG, **_LLAMA_CPP, **_OLLAMA}
 
 _STATEFUL: Neutral = dict.fromkeys(["background", "conversation", "previous_response_id", "thread"], _OFF)
@@ -157,6 +157,8 @@ def refuse_unsupported(fields: Json, known: Collection[str]) -> None:
     for name in _asked_for(fields, _OF_OTHER_ROUTES):
         if name.partition(".")[0] not in known:
             raise FieldError(name, "this route does not take this option, though another does")
+    if isinstance(fields.get("context"), list) and fields["context"]:  # Ollama's token ids; gateways use the name too
+        raise FieldError("context", STORES_NOTHING)
     # Our penalties look at the whole context. A window of 64 is llama.cpp's default, and so nobody's wish.
     if _asked_for(fields, {"repeat_last_n": (-1, 64)}) and _asked_for(fields, _PENALTIES):
         raise FieldError("repeat_last_n", NOT_IMPLEMENTED)
