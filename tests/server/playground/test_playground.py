@@ -459,6 +459,14 @@ def test_a_wrong_number_is_explained_beside_its_field_and_nothing_is_sent(page, 
     assert (requests, page.get_by_label("Message").input_value()) == ([], "Go")
 
 
+def test_the_page_works_under_a_root_path(visit, pipeline):
+    dictate(pipeline, lambda prompt: "**Hello.**")
+    with running(pipeline, root_path="/llm") as client:
+        page = visit(client.port, "llm")  # which also fails the test if it asks for anything outside /llm
+        ask(page, "Go")
+        expect(page.locator(".assistant strong")).to_have_text("Hello.")
+
+
 def test_on_a_small_phone_enter_adds_a_line_and_the_title_is_whole(visit, port, pipeline):
     page = visit(port, viewport={"width": 320, "height": 568}, has_touch=True, is_mobile=True)
     assert page.locator("h1").evaluate("title => title.scrollWidth <= title.clientWidth")
