@@ -9,7 +9,7 @@ import monolane
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
-    {"estimate"},
+    {"estimate", "replicas"},
     {"bench"},
     {"server", "check"},
     {"llm"},
@@ -40,3 +40,12 @@ def test_imports_point_down():
         if depth[imported] < depth[path.relative_to(ROOT).parts[0].removesuffix(".py")]
     ]
     assert upward == []
+
+
+def test_only_the_replicas_know_of_ray():
+    users = {
+        path.relative_to(ROOT).parts[0]
+        for path in ROOT.rglob("*.py")
+        if re.search(r"^\s*(from|import) ray\b", path.read_text(), re.MULTILINE)
+    }
+    assert users == {"replicas"}
