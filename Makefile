@@ -4,9 +4,10 @@ PYTHON ?= python3
 BIN    := .venv/bin
 READY  := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+OLDEST := .venv/oldest
 DEVICE_SOURCES := $(shell find src tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-slow test-builds test-cards lint format
+.PHONY: run test test-slow test-oldest test-builds test-cards lint format
 
 run: $(READY)
 	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --max-tokens 256
@@ -17,6 +18,15 @@ test: $(READY)
 # What starts a browser, a cluster or several processes, or waits for a time limit.
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+# What depends most on transformers, on the oldest version that pyproject.toml accepts and the Hub client that it needs.
+# The newer client, which that one hides, registers a pytest plugin that would then fail to load.
+test-oldest: $(OLDEST)/.ready
+	PYTHONPATH="$(abspath $(OLDEST))" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not slow" \
+		tests/checkpoint/test_folder.py tests/checkpoint/test_hub.py \
+		tests/checkpoint/test_options.py tests/models/test_families.py tests/models/test_experts.py \
+		tests/models/test_hybrids.py tests/laneformer/test_transformers_api.py tests/text/test_tokenizer.py \
+		tests/text/test_template.py
 
 # The builds for NVIDIA's other cards, and more for Hopper. They would take `make test` past ten minutes.
 test-builds: $(READY)
@@ -40,4 +50,9 @@ format: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(OLDEST)/.ready: $(READY)
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --quiet --target $(OLDEST) "transformers==$$(sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)"
 	@touch $@

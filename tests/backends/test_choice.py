@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from monolane import backends
-from monolane.backends import BackendOptions, capacity, choice, open_backend
+from monolane.backends import BackendOptions, capacity, choice, cuda_versions, open_backend
 from monolane.backends.cards import datasheet_bandwidth
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
@@ -56,6 +56,7 @@ def choose(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(cuda_versions, "driver_cuda", lambda: (13, 0))
 
     def choose(capability, card_present=True, **options):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)

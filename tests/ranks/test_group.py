@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from monolane.backends.ranks.crew import Crew
+from monolane.backends.ranks.exchange_check import check_exchange
 from monolane.backends.ranks.group import Group, Meeting
 from monolane.backends.ranks.processes import Process
 from monolane.errors import DeviceLostError
@@ -21,6 +22,11 @@ def in_each(count, work):
     meeting = Meeting.hosted([CPU] * count)
     with ThreadPoolExecutor(count) as threads:
         return list(threads.map(lambda index: work(Group(meeting, index)), range(count)))
+
+
+def join(meeting, index):
+    check_exchange(group := Group(meeting, index), CPU, direct=meeting.direct)
+    return group
 
 
 def test_every_rank_gets_the_same_sum_and_all_the_parts():
@@ -56,7 +62,7 @@ def test_a_rank_that_runs_but_does_not_come_is_a_stall_only_in_a_collective_afte
     monkeypatch.setattr("monolane.backends.ranks.processes._GRACE_S", 0.1)
     meeting, (ours, _theirs) = Meeting.hosted([CPU] * 2), Pipe()
     with subprocess.Popen(["sleep", "30"]) as sleeper, ThreadPoolExecutor(1) as thread:
-        crew, joining = Crew([Process(1, sleeper.pid, ours)]), thread.submit(Group, meeting, 1)
+        crew, joining = Crew([Process(1, sleeper.pid, ours)]), thread.submit(join, meeting, 1)
         leader, follower = crew.meet(meeting), joining.result()
         thread.submit(lambda: time.sleep(0.6) or follower.least(1))
         with crew.together():

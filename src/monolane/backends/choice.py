@@ -5,8 +5,10 @@ from pathlib import Path
 
 import torch
 
+from monolane.backends.cuda_versions import driver_obstacle, nvrtc_obstacle
 from monolane.backends.options import BackendOptions
 from monolane.backends.pytorch import default_device
+from monolane.backends.ranks.devices import link_obstacle
 from monolane.errors import MonolaneError
 from monolane.kernel.hip import Hip, amd_architecture
 
@@ -35,16 +37,18 @@ def choose(options: BackendOptions) -> tuple[str, str | None]:
 def _kernel_obstacle(options: BackendOptions) -> str | None:
     if not torch.cuda.is_available():
         if not _has_gpu_build():
-            return "this build of PyTorch has neither CUDA nor ROCm"
+            return f"this build of PyTorch ({torch.__version__}) has neither CUDA nor ROCm"
+        if torch.version.cuda and sys.platform == "linux" and (obstacle := driver_obstacle()):
+            return obstacle
         visible = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
         return f"PyTorch finds no usable GPU (see the driver's version and {visible})"
     if sys.platform != "linux":
         return "the kernel runs on Linux only"
-    if obstacle := (_amd_obstacle if torch.version.hip else _nvidia_obstacle)(default_device()):
-        return obstacle
     if options.dtype == "float32":
         return "the kernel runs 16-bit types only, and float32 was asked for"
-    return None
+    device = default_device()
+    card_obstacle = _amd_obstacle if torch.version.hip else _nvidia_obstacle
+    return card_obstacle(device) or link_obstacle(options.tensor_parallel_size, device)
 
 
 def _amd_obstacle(device: torch.device) -> str | None:
@@ -57,22 +61,10 @@ def _amd_obstacle(device: torch.device) -> str | None:
 
 
 def _nvidia_obstacle(device: torch.device) -> str | None:
-    major, minor = torch.cuda.get_device_capability(device)
-    card = f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}"
+    card, (major, minor) = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     if (major, minor) < _AMPERE:
-        return f"{card}, and the kernel needs 8.0 or more"
-    if not _nvrtc_knows(10 * major + minor):
-        return f"{card}, which the installed NVRTC does not know: upgrade nvidia-cuda-nvrtc"
-    return None
-
-
-def _nvrtc_knows(architecture: int) -> bool:
-    try:
-        from cuda.bindings import nvrtc
-
-        return architecture in nvrtc.nvrtcGetSupportedArchs()[1]
-    except Exception:  # a broken installation is no reason to run slowly: compiling will say what is wrong
-        return True
+        return f"the {card} has compute capability {major}.{minor}, and the kernel needs 8.0 or more"
+    return nvrtc_obstacle(card, (major, minor))
 
 
 def _has_gpu_build() -> bool:

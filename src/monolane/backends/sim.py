@@ -52,10 +52,13 @@ class Simulator:
         )
 
     def load(self, source: str, blocks: int, progress: Progress) -> Launcher:
-        with tempfile.TemporaryDirectory() as folder:  # a copy of its own gives each launcher a machine of its own
-            library = Path(folder) / "kernel.so"
-            library.write_bytes(self._compile(source, progress))
-            entry = ctypes.CDLL(str(library)).entry
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # a copy of its own gives each launcher a machine of its own
+                library = Path(folder) / "kernel.so"
+                library.write_bytes(self._compile(source, progress))
+                entry = ctypes.CDLL(str(library)).entry
+        except OSError as error:
+            raise MonolaneError(f"cannot build the simulator in the temporary folder (see TMPDIR): {error}") from error
         seeds = itertools.count(self.seed)
         thread = ThreadPoolExecutor(1, "monolane-sim")
 
@@ -83,7 +86,7 @@ class Simulator:
             with tempfile.TemporaryDirectory() as folder:
                 library = Path(folder) / "kernel.so"
                 command = [compiler, *_FLAGS, "-I", str(self.headers), "-o", str(library), "-x", "c++", "-"]
-                result = subprocess.run(command, input=unit, capture_output=True, text=True, check=False)
+                result = _run_compiler(command, unit, folder)
                 if result.returncode != 0:
                     cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr)
                     raise MonolaneError(f"{compiler} could not compile the simulator: {cause.strip()}")
@@ -93,6 +96,27 @@ class Simulator:
         listing = [compiler, *_FLAGS, "-E", "-dM", "-x", "c++", os.devnull]
         macros = subprocess.run(listing, capture_output=True, text=True, check=False).stdout
         return cached_binary(unit, f"{macros} {_FLAGS}", self.headers, build, progress)
+
+
+def _run_compiler(command: list[str], source: str, scratch: str) -> subprocess.CompletedProcess[str]:
+    """It leaves no process behind, however this call or this process ends.
+
+    g++ does its work in children, which outlive it if it is killed. So all join the process group of a shell that waits
+    for a line from us, or for the pipe to close, and then kills the group.
+    """
+    with subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0) as guard:
+        try:
+            return subprocess.run(
+                command,
+                input=source,
+                capture_output=True,
+                text=True,
+                check=False,
+                env=os.environ | {"TMPDIR": scratch},  # a compiler that is killed does not delete its own files
+                process_group=guard.pid,
+            )
+        finally:
+            guard.communicate(b"\n")
 
 
 def _describe(activities: list[int], width: int) -> str:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing import connection
 
 from monolane.backends.protocol import JobError
+from monolane.backends.ranks.exchange_check import BROKEN_LINK, check_exchange
 from monolane.backends.ranks.group import Group, Meeting
 from monolane.backends.ranks.messages import cause_of
 from monolane.backends.ranks.processes import STALL_S, Process, is_dead, is_stopped
@@ -20,6 +21,7 @@ _TICK_S = 0.2
 _STOPPED_S = 3  # a profiler stops a process too, but for less
 _VERDICT_S = 1.0  # the leader's own error may be the echo of a follower's death, which the watch sees by then
 _JOIN_S = 15.0
+_MEETING_S = 180  # NCCL takes up to a minute to set up eight GPUs, and waits for ever on a link that is broken
 
 
 class Crew:
@@ -77,21 +79,26 @@ class Crew:
                 self.check()
 
     def meet(self, meeting: Meeting) -> Group:
-        """Nothing can interrupt a rendezvous, so it gets a thread that can be abandoned."""
+        """Joins the group and checks its exchange. Nothing can interrupt that, so it gets a thread to abandon."""
         joined: Future[Group] = Future()
 
         def join() -> None:
             try:
-                joined.set_result(Group(meeting, 0))
+                self._group = group = Group(meeting, 0)
+                check_exchange(group, meeting.devices[0], direct=meeting.direct)
+                joined.set_result(group)
             except Exception as error:
                 joined.set_exception(error)
 
         threading.Thread(target=join, name="monolane-meeting", daemon=True).start()
-        while not wait([joined], _TICK_S).done:
+        for _ in range(round(_MEETING_S / _TICK_S)):
+            if wait([joined], _TICK_S).done:
+                break
             self.check()
-        self._group = joined.result()
+        else:
+            self._lose(f"the ranks' first exchange did not end within {_MEETING_S} s: {BROKEN_LINK}")
         self.check()
-        return self._group
+        return joined.result()
 
     def blame(self, error: Exception) -> DeviceLostError:
         """Ends the crew over an error of the leader's, and names the rank that it comes from."""

@@ -16,6 +16,7 @@ import torch
 
 from monolane.backends import load_backend
 from monolane.backends.protocol import Job, JobError, Mask, Run
+from monolane.backends.ranks.exchange_check import check_exchange
 from monolane.backends.ranks.group import Group
 from monolane.backends.ranks.messages import Assignment, Histories, PackedJob, cause_of
 from monolane.backends.ranks.processes import hung_up, is_dead
@@ -66,6 +67,7 @@ class _Follower:
         torch.set_num_threads(given.threads)
         self._line = line
         self._group = Group(given.meeting, given.rank)
+        check_exchange(self._group, device, direct=given.meeting.direct)
         self._backend: Any = load_backend(
             given.backend, given.checkpoint, given.model, given.options, silent, self._group
         )

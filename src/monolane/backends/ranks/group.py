@@ -22,10 +22,11 @@ class Meeting:
     devices: Sequence[torch.device]
     store_path: str
     store_prefix: str
+    direct: bool  # whether they will store into each other's memory, as the kernel does
 
     @classmethod
-    def hosted(cls, devices: Sequence[torch.device]) -> "Meeting":
-        return cls(devices, path_of(os.getpid(), _store_descriptor()), secrets.token_hex(8))
+    def hosted(cls, devices: Sequence[torch.device], *, direct: bool = False) -> "Meeting":
+        return cls(devices, path_of(os.getpid(), _store_descriptor()), secrets.token_hex(8), direct)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from monolane.backends.kernel import KernelBackend, Profile
 
 _ABORT_S = 10.0
+_UNTRIED = "not yet run on several GPUs"
 
 
 class Leader:
@@ -25,8 +26,10 @@ class Leader:
         self.crew = crew
         self.dtype, self.device, self.network = own.dtype, own.device, own.network
         bandwidth = own.info.bandwidth_bytes_per_s
+        notes = (own.info.note, _UNTRIED if own.device.type == "cuda" else None)
         self.info = replace(
             own.info,
+            note="; ".join(filter(None, notes)) or None,
             ranks=peers.count,
             device_name=f"{peers.count} x {own.info.device_name}",
             bandwidth_bytes_per_s=bandwidth and peers.count * bandwidth,

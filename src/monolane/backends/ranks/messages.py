@@ -15,6 +15,7 @@ from monolane.errors import MonolaneError
 from monolane.models.model import Model
 
 _REMEMBERED = 64  # sequences; where more than that take turns, they are short
+_CAUSE_CHARACTERS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +67,13 @@ class Histories:
 
 
 def cause_of(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    if isinstance(error, MonolaneError):
-        return first_line
+    """In one line. NCCL's first line only says that something failed, and its last says what."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return "out of memory: a smaller kv_cache_gb leaves more to work in"
-    return f"{type(error).__name__}: {first_line}"
+    message = " ".join(str(error).partition("Exception raised from")[0].split())  # a C++ stack may follow
+    if len(message) > _CAUSE_CHARACTERS:
+        message = f"{message[: _CAUSE_CHARACTERS // 2]} ... {message[-_CAUSE_CHARACTERS // 2 :]}"
+    if isinstance(error, MonolaneError):
+        return message
+    hint = "; in a container, enlarge /dev/shm with --shm-size or --ipc=host" if "/dev/shm" in message else ""
+    return f"{type(error).__name__}: {message}{hint}"

@@ -1,5 +1,6 @@
 """The leader's hold on a follower's process, and each side's way to see that the other has ended."""
 
+import logging
 import os
 import select
 import signal
@@ -7,7 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
-import weakref
+import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,7 +16,9 @@ from pathlib import Path
 STALL_S = 20  # for a follower that runs but does not keep up. Ranks do equal work, so none waits long for another
 _GRACE_S = 2.0  # for a follower of torchrun's to exit with status 0
 _REAP_S = 30.0  # the driver takes seconds to free a GPU
-_LOG_TAIL_BYTES = 2000
+_LINE_CHARACTERS = 2000  # a longer line of a follower's output is logged in pieces
+
+_log = logging.getLogger(__name__)
 
 
 class Process:
@@ -53,23 +56,25 @@ class Process:
 
 class Child(Process):
     def __init__(self, rank: int) -> None:
-        self._log = os.memfd_create("monolane-log")
-        weakref.finalize(self, os.close, self._log).atexit = False
         ours, theirs = socket.socketpair()
         with ours, theirs:
             for end in (ours, theirs):
                 end.setblocking(True)  # whatever default timeout the program has set
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "monolane.backends.ranks", str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-uP", "-m", "monolane.backends.ranks", str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._log,
+                stdout=subprocess.PIPE,  # NCCL_DEBUG writes here, and our own standard output is for results
+                stderr=subprocess.STDOUT,
+                errors="replace",
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 # Ctrl-C does not reach another group. In our session, one that is stopped gets SIGHUP when we die.
                 process_group=0,
             )
             super().__init__(rank, self._process.pid, Connection(ours.detach()))
+        self._last_words = ""
+        self._relay = threading.Thread(target=self._log_output, name="monolane-rank-output", daemon=True)
+        self._relay.start()
 
     def fate(self) -> str:
         try:
@@ -78,12 +83,11 @@ class Child(Process):
             return super().fate()
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        start = max(0, os.fstat(self._log).st_size - _LOG_TAIL_BYTES)
-        last_words = os.pread(self._log, _LOG_TAIL_BYTES, start).decode(errors="replace").strip().rpartition("\n")[2]
-        return f"exited with status {status}" + (f": {last_words}" if last_words else "")
+        self._await_output()
+        return f"exited with status {status}" + (f": {self._last_words}" if self._last_words else "")
 
     def dismiss(self) -> None:
-        """It holds nothing that the system does not take back. Its group includes any compiler that it runs."""
+        """It holds nothing that the system does not take back."""
         if self._process.poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -91,6 +95,19 @@ class Child(Process):
     def reap(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_S)
+        self._await_output()
+
+    def _await_output(self) -> None:
+        if self._relay is not threading.current_thread():  # any thread may collect a dropped model, and so get here
+            self._relay.join(_GRACE_S)
+
+    def _log_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            while line := output.readline(_LINE_CHARACTERS):
+                if line := line.rstrip():
+                    self._last_words = line
+                    _log.warning("rank %d: %s", self.rank, line)
 
 
 def socket_of(line: Connection) -> socket.socket:

@@ -34,7 +34,7 @@ def lead(
     try:
         with progress("Starting the ranks", None):
             crew.await_ready()
-            meeting = Meeting.hosted(devices)
+            meeting = Meeting.hosted(devices, direct=name != "torch")
             for process in crew.processes:
                 assignment = Assignment(
                     rank=process.rank,
@@ -54,7 +54,7 @@ def lead(
     except BaseException as error:
         try:
             if isinstance(error, Exception) and (crew.loss or not isinstance(error, MonolaneError)):
-                raise crew.blame(error) from None
+                raise crew.blame(error) from error
             raise
         finally:
             crew.close()
