@@ -198,6 +198,16 @@ def test_a_stream_has_no_usage_chunk_unless_asked(stage):
     assert all(event["choices"] and "usage" not in event for event in events)
 
 
+def test_streamed_logprobs_of_responses_spell_the_text_in_its_deltas_and_in_its_last_event(stage):
+    stage.say("One, two, three.")
+    events = stage.client.ask(RESPONSES, body_for(RESPONSES, max_tokens=6, top_logprobs=2, stream=True)).events
+    in_deltas = [
+        entry for event in events if event["type"].endswith("output_text.delta") for entry in event["logprobs"]
+    ]
+    assert "".join(entry["token"] for entry in in_deltas) == "One, two, three."
+    assert events[-1]["response"]["output"][0]["content"][0]["logprobs"] == in_deltas
+
+
 def test_the_model_card_gives_what_the_playground_needs(stage):
     (card,) = stage.client.ask("/v1/models").json["data"]
     weight_bytes = sum(path.stat().st_size for path in stage.pipeline.checkpoint.folder.glob("*.safetensors"))

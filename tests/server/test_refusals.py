@@ -215,18 +215,24 @@ def test_the_page_may_load_only_from_its_own_server(stage):
 SCHEMA = {"type": "object", "properties": {"a": {"anyOf": [{"type": "string"}]}}, "required": ["a"]}
 SHARED = {"stream": False, "temperature": 1, "top_k": 3, "top_p": 0.9, "seed": 1, "stop": ["x"], "stop_token_ids": [5]}
 SHARED |= {"logit_bias": {"7": 1}, "presence_penalty": 1, "chat_template_kwargs": {"enable_thinking": True}}
+SHARED |= {"cache_salt": "s", "min_tokens": 0, "n_predict": 1, "options": {"num_predict": 1}, "think": "low"}
+SHARED |= {"reasoning": {"context": "auto", "max_tokens": 5}, "structured_outputs": {"regex": None}, "format": "text"}
 TEXT = [{"type": "text", "text": "hi"}]
+DOCUMENT = {"type": "document", "title": "t", "source": {"type": "content", "content": TEXT}}
 FULL_BODIES = {
     CHAT: {
         "messages": [
             {"role": "user", "content": TEXT, "name": "u"},
             {"role": "assistant", "reasoning": "r", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]},
             {"role": "tool", "tool_call_id": "c", "content": "ok"},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": TEXT}], "refusal": "no"},
         ],
         "tools": [{"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA}}],
         "tool_choice": {"type": "function", "function": {"name": "f"}},
         "logprobs": True,
         "top_logprobs": 2,
+        "n": 2,
+        "return_token_ids": True,
         "stream_options": {"include_usage": True},
         "max_tokens": 1,
     },
@@ -245,12 +251,14 @@ FULL_BODIES = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "r"}]},
             {"type": "function_call", "call_id": "c", "namespace": "n", "name": "f", "arguments": "{}"},
             {"type": "custom_tool_call_output", "call_id": "c", "output": TEXT},
+            {"type": "tool_search_call", "call_id": "s", "arguments": {"a": "b"}},
+            {"type": "tool_search_output", "call_id": "s", "tools": [{"type": "tool_search", "execution": "client"}]},
         ],
         "tools": [
             {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]},
             {"type": "custom", "name": "p", "format": {"syntax": "lark", "definition": "start: /./"}},
         ],
-        "tool_choice": "auto",
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "n"}]},
         "metadata": {"k": "v"},
         "top_logprobs": 1,
         "max_output_tokens": 1,
@@ -260,11 +268,13 @@ FULL_BODIES = {
         "messages": [
             {"role": "user", "content": "hi"},
             {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"a": "b"}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": TEXT}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}]},
+            {"role": "system", "content": TEXT, "clear_at": "next_user_message", "output_config": {"effort": "low"}},
         ],
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
         "thinking": {"type": "adaptive"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "max_tokens": 1,
     },
 }
