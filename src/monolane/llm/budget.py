@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from monolane.text.answer import Answer
 from monolane.text.harmony.parser import HarmonyParser
 from monolane.text.harmony.tokens import CHANNEL, END, MESSAGE, START
-from monolane.text.parser import THINK_CLOSE, TagParser, Thinking
+from monolane.text.parser import THINK_CLOSE, Parser
 from monolane.text.parts import Reasoning
 from monolane.text.tokenizer import Tokenizer
 
@@ -18,10 +18,10 @@ _HARMONY_CLOSINGS = (f"{END}{START}assistant", f"{END}{START}assistant{CHANNEL}f
 class ThinkingBudget:
     """The engine's `Budget`. It has a parser of its own, since the caller's may be many tokens behind."""
 
-    def __init__(self, tokenizer: Tokenizer, thinking: Thinking, limit_tokens: int, *, harmony: bool) -> None:
-        ids = tokenizer.controls.ids
+    def __init__(self, tokenizer: Tokenizer, parser: Parser, limit_tokens: int) -> None:
+        harmony = isinstance(parser, HarmonyParser)
         self.closing: Sequence[int] = ()
-        self._answer = Answer(tokenizer, HarmonyParser(ids, thinking) if harmony else TagParser(ids, thinking))
+        self._answer = Answer(tokenizer, parser)
         self._closings = [tokenizer.encode_shielded(text) for text in (_HARMONY_CLOSINGS if harmony else _TAG_CLOSINGS)]
         self._token_bytes = tokenizer.token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")

@@ -4,7 +4,6 @@ import queue
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Literal
 
 from monolane.backends.protocol import Token
@@ -12,6 +11,7 @@ from monolane.engine import Engine, Request, Update
 from monolane.errors import MonolaneError
 from monolane.llm.events import Event, Finished, Started, Stats, Tokens
 from monolane.llm.meter import Meter
+from monolane.llm.submission import Submission
 from monolane.text.answer import Answer
 
 
@@ -21,8 +21,6 @@ class Generation:
     def __init__(
         self, engine: Engine, request: Request, answer: Answer | None, meter: Meter, wake: Callable[[], None] | None
     ) -> None:
-        self.compiled: Future[None] = Future()  # done when any grammar has compiled; it raises if that is refused
-        self.compiled.set_result(None)
         self._request = request
         self._answer = answer  # None without a tokenizer
         self._meter = meter
@@ -38,7 +36,8 @@ class Generation:
                 wake()
 
         self._on_update = on_update
-        self._ticket = engine.submit(request, on_update)
+        self._ticket = Submission(engine, request, on_update)
+        self.compiled = self._ticket.accepted  # done when any grammar has compiled; it raises if the turn is refused
         weakref.finalize(self, self._ticket.cancel)  # nobody could read the answer any more
 
     @property

@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monolane.backends import BackendOptions, follow_under_torchrun, open_backend, refuse_before_download
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.options import CheckpointOptions
-from monolane.engine import Constraint, Engine, Request
-from monolane.errors import ContextOverflowError, RequestError
+from monolane.engine import Engine, Request
+from monolane.engine.checks import check_request
+from monolane.errors import ContextOverflowError, MonolaneError, RequestError
 from monolane.llm.budget import ThinkingBudget
 from monolane.llm.generation import Generation
 from monolane.llm.meter import Meter
@@ -32,12 +33,12 @@ from monolane.sampling import (
 )
 from monolane.text.answer import Answer
 from monolane.text.calls import CALL_OPEN
-from monolane.text.grammar import Grammars
+from monolane.text.grammar.compiler import Grammars
+from monolane.text.grammar.structure import Structure
 from monolane.text.harmony.parser import HarmonyParser
 from monolane.text.harmony.tokens import corrected_eos_ids, speaks_harmony
 from monolane.text.options import TextOptions
 from monolane.text.parser import Parser, TagParser, Thinking
-from monolane.text.structure import Structure
 from monolane.text.tokenizer import Tokenizer
 
 
@@ -112,13 +113,16 @@ class Pipeline:
         with contextlib.suppress(RequestError):  # a request that needs what is missing gets the error
             self._prompts.build(Chat(messages=[{"role": "user", "content": "Hello"}]))
         if self._grammars:
-            with contextlib.suppress(RequestError):
-                self._grammars.vocabulary()
+            with contextlib.suppress(MonolaneError):
+                self._grammars.check(Structure(content=StructuredOutputsParams(json_object=True)))
+
+    def prompt_ids(self, input: Chat | Completion) -> Sequence[int]:
+        return self._prompts.build(input).ids
 
     def count_tokens(self, input: Chat | Completion) -> int:
         """The prompt's length. For one far beyond the context, an estimate."""
         try:
-            return len(self._prompts.build(input).ids)
+            return len(self.prompt_ids(input))
         except ContextOverflowError as error:
             return error.prompt_tokens
 
@@ -138,6 +142,27 @@ class Pipeline:
         `wake` must be quick: the engine's thread calls it whenever there is something to poll.
         """
         start_s = time.perf_counter()
+        prompt, request, structure = self._prepare(turn)
+        answer, meter = self._answer(turn, prompt), Meter(self.info, self._bytes_at, len(prompt.ids), start_s)
+        if structure and self._grammars:
+            check_request(request, self.info)  # or it would be refused only once its grammar had compiled
+            request = dataclasses.replace(request, constraint=self._grammars.constraint(structure))
+        return Generation(self.engine, request, answer, meter, wake)
+
+    def check(self, turn: Turn, *, compiling: bool = True) -> None:
+        """Raises what `start` would refuse the turn for, but starts nothing."""
+        prompt, request, structure = self._prepare(turn)
+        self._answer(turn, prompt)
+        check_request(request, self.info)
+        if compiling and structure and self._grammars:
+            self._grammars.check(structure)
+
+    def close(self) -> None:
+        self.engine.close()
+        if self._grammars:
+            self._grammars.close()
+
+    def _prepare(self, turn: Turn) -> tuple[Prompt, Request, Structure | None]:
         params = turn.params
         if params.n != 1:
             raise RequestError("one generation has one answer, so n must be 1 here")
@@ -146,25 +171,20 @@ class Pipeline:
             sampling = dataclasses.replace(sampling, vocab_limit=len(self.tokenizer))
         limits = [int(limit) for limit in (params.max_tokens, self.checkpoint.max_new_tokens) if limit is not None]
         prompt = self._prompts.build(turn.input)
-        constraint = self._constraint(turn, prompt)
+        structure = self._structure(turn, prompt)
         request = Request(
             prompt=prompt.ids,
             sampling=self._without_calls(sampling) if prompt.calls.forbidden else sampling,
             max_tokens=min(limits, default=None),
             # Nothing can follow a complete structure, so its end stops the answer even with `ignore_eos`.
-            stop_ids=self._stop_ids(params, prompt, at_eos=constraint is not None or not params.ignore_eos),
+            stop_ids=self._stop_ids(params, prompt, at_eos=structure is not None or not params.ignore_eos),
             min_tokens=int(params.min_tokens),
-            constraint=constraint,
             budget=self._budget(turn, prompt),
             cache_salt=_digest(turn.cache_salt),
             prompt_logprobs=turn.prompt_logprobs,
             forced=turn.forced,
         )
-        meter = Meter(self.info, self._bytes_at, len(prompt.ids), start_s)
-        return Generation(self.engine, request, self._answer(turn, prompt), meter, wake)
-
-    def close(self) -> None:
-        self.engine.close()
+        return prompt, request, structure
 
     def _stop_ids(self, params: SamplingParams, prompt: Prompt, *, at_eos: bool) -> frozenset[int]:
         ids = frozenset(map(int, params.stop_token_ids or ()))
@@ -181,44 +201,48 @@ class Pipeline:
             return sampling
         return dataclasses.replace(sampling, logit_bias={**sampling.logit_bias, token_id: BAN})
 
-    def _constraint(self, turn: Turn, prompt: Prompt) -> Constraint | None:
+    def _structure(self, turn: Turn, prompt: Prompt) -> Structure | None:
         calls, content = prompt.calls, turn.params.structure
         if turn.json_schema is not None:
             content = StructuredOutputsParams(json=turn.json_schema)
         if content is None and not calls.required:
-            if calls.forbidden and self._harmony and self._grammars:
-                return self._grammars.constraint(Structure(thinking=prompt.thinking))
-            return None
+            return Structure(thinking=prompt.thinking) if calls.forbidden and self._harmony else None
         if self._grammars is None:
             raise RequestError("this model has no tokenizer files, which a structured answer needs")
         if prompt.begun and not calls.required:
             raise RequestError("a schema or grammar holds a whole answer, so it cannot continue an assistant's message")
-        structure = Structure(
+        return Structure(
             thinking=prompt.thinking,
             content=None if calls.required else content,
             call_format=calls.format,
             tools=calls.tools,
             single_call=calls.single,
         )
-        return self._grammars.constraint(structure)
 
     def _budget(self, turn: Turn, prompt: Prompt) -> ThinkingBudget | None:
         if turn.thinking_token_budget is None or prompt.thinking is Thinking.OVER or self.tokenizer is None:
             return None
-        return ThinkingBudget(self.tokenizer, prompt.thinking, int(turn.thinking_token_budget), harmony=self._harmony)
+        return ThinkingBudget(
+            self.tokenizer, self._parser(self.tokenizer, turn, prompt), int(turn.thinking_token_budget)
+        )
 
     def _answer(self, turn: Turn, prompt: Prompt) -> Answer | None:
         params = turn.params
         if self.tokenizer is None and not params.stop_strings:
             return None
-        tokenizer, calls = self._prompts.tokenizer_for("a stop string"), prompt.calls
-        ids = tokenizer.controls.ids
-        parser: Parser
+        tokenizer = self._prompts.tokenizer_for("a stop string")
+        return Answer(
+            tokenizer,
+            self._parser(tokenizer, turn, prompt),
+            params.stop_strings,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+
+    def _parser(self, tokenizer: Tokenizer, turn: Turn, prompt: Prompt) -> Parser:
+        ids, calls = tokenizer.controls.ids, prompt.calls
         if self._harmony and isinstance(turn.input, Chat):
-            parser = HarmonyParser(ids, prompt.thinking, calls.tools, single_call=calls.single)
-        else:
-            parser = TagParser(ids, prompt.thinking, calls.format, calls.tools, single_call=calls.single)
-        return Answer(tokenizer, parser, params.stop_strings, skip_special_tokens=params.skip_special_tokens)
+            return HarmonyParser(ids, prompt.thinking, calls.tools, single_call=calls.single)
+        return TagParser(ids, prompt.thinking, calls.format, calls.tools, single_call=calls.single)
 
 
 def _digest(salt: str | None) -> bytes:

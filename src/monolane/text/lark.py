@@ -6,6 +6,7 @@ from typing import Any
 
 from monolane.errors import RequestError
 from monolane.text.controls import valid_text
+from monolane.text.schema import refuse_inexact_values
 
 MAX_GRAMMAR_CHARS = 2 * 1024 * 1024  # all the schemas of one request, which then compile in a second or so
 
@@ -15,20 +16,22 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 
 class Lark:
     def __init__(self) -> None:
+        self._names: dict[tuple[str, str, str], str] = {}  # so that what is defined twice is compiled once
         self._lines: list[str] = []
         self._grammars: list[dict[str, str]] = []  # the user's own, whose rules have names of their own
         self._chars = 0
 
     def rule(self, expression: str, options: str = "") -> str:
         """Defines a rule, and gives its name."""
-        return self._define(f"r{len(self._lines)}", options, expression)
+        return self._define("r", options, expression)
 
     def terminal(self, expression: str) -> str:
         """Defines what the lexer matches in one go, and gives its name."""
-        return self._define(f"T{len(self._lines)}", "", expression)
+        return self._define("T", "", expression)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         """A rule for the JSON values that satisfy `schema`."""
+        refuse_inexact_values(schema)
         return self.rule("%json " + valid_text(json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)))
 
     def grammar(self, source: str) -> str:
@@ -43,10 +46,12 @@ class Lark:
         main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._lines])}
         return json.dumps({"grammars": [main, *self._grammars]}, ensure_ascii=False)
 
-    def _define(self, name: str, options: str, expression: str) -> str:
-        self._count(expression)
-        self._lines.append(f"{name}{options}: {expression}")
-        return name
+    def _define(self, initial: str, options: str, expression: str) -> str:
+        if (key := (initial, options, expression)) not in self._names:
+            self._count(expression)
+            self._names[key] = f"{initial}{len(self._lines)}"
+            self._lines.append(f"{self._names[key]}{options}: {expression}")
+        return self._names[key]
 
     def _count(self, text: str) -> None:
         self._chars += len(text)
@@ -55,4 +60,4 @@ class Lark:
 
 
 def literal(text: str) -> str:
-    return json.dumps(valid_text(text), ensure_ascii=False)
+    return json.dumps(valid_text(text), ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL

@@ -1,7 +1,9 @@
 """The little that we read of a JSON schema ourselves; llguidance does the rest."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from monolane.errors import RequestError
@@ -9,6 +11,7 @@ from monolane.text.tools import Tool
 
 MAX_SCHEMA_CHARS = 256 * 1024  # as JSON
 MAX_PROPERTIES = 1000  # of one object; compiling takes time by their square, 7 s for 9,000
+MAX_PATTERN_PROPERTIES = 500  # and here by their cube, 0.5 s for 200
 MAX_SCHEMA_DEPTH = 64  # of objects and lists, so about 30 of the schema's own levels
 MAX_CHOICES = 256  # how far `choices` follows one value's unions and references, which may form a loop
 
@@ -16,10 +19,20 @@ Schema = Mapping[str, Any]
 
 REMARKS = frozenset({"title", "description", "default", "examples"})
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_VALUES = frozenset({"const", "enum", "default", "examples"})  # these hold data, however much it looks like a schema
+_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"})
+_MOST_NAMES = {"properties": MAX_PROPERTIES, "required": MAX_PROPERTIES, "patternProperties": MAX_PATTERN_PROPERTIES}
+
+# llguidance reads numbers as doubles, and writes a range as a regular expression over the digits of 64-bit integers.
+_BOUND_SIGNS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+_WIDEST_BOUND = 2**63 - 1024  # the last double below 2**63
+_FINEST_BOUND = 1e-18
+_EXACT_INTEGERS = 2**53
+_LONGEST = 2**31 - 1
 
 
 def checked(what: str, schema: Any) -> dict[str, Any]:
-    """The schema as plain data, if it is within the limits."""
+    """The schema as plain data, if it is within the limits, with any bounds that llguidance cannot take narrowed."""
     if not isinstance(schema, Mapping):
         raise RequestError(f"{what} must be a JSON object")
     too_deep = RequestError(f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
@@ -34,14 +47,26 @@ def checked(what: str, schema: Any) -> dict[str, Any]:
     plain: dict[str, Any] = json.loads(text)
     level: list[Any] = [plain]
     for _ in range(MAX_SCHEMA_DEPTH):
-        named = (node.get(key) for node in level if isinstance(node, dict) for key in ("properties", "required"))
-        if any(isinstance(names, dict | list) and len(names) > MAX_PROPERTIES for names in named):
-            raise RequestError(f"{what} has an object of more than {MAX_PROPERTIES} properties")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise too_deep
+    for part in _parts(plain):
+        for key, most in _MOST_NAMES.items():
+            if isinstance(names := part.get(key), dict | list) and len(names) > most:
+                raise RequestError(f"{what} has an object of more than {most} {key.replace('required', 'properties')}")
+        _narrow_bounds(part)
     return plain
+
+
+def refuse_inexact_values(schema: Schema) -> None:
+    """llguidance would make the model write a neighbour of a listed integer that no double holds."""
+    pending = [part[key] for part in _parts(schema) for key in ("const", "enum") if key in part]
+    while pending:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and abs(value) > _EXACT_INTEGERS and Decimal(repr(float(Decimal(value)))) != value:
+            raise RequestError(f"the schema lists {value}, but integers beyond 2**53 can be listed only as strings")
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:
@@ -98,6 +123,45 @@ def listed_values(choice: Schema) -> list[Any] | None:
 
 def type_name(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
+
+
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    """The schema and all within it. Unknown keywords are searched too, since a reference may lead anywhere."""
+    pending = [schema]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            for key, value in node.items():
+                if key in _NAMED_SCHEMAS and isinstance(value, dict):
+                    pending += value.values()
+                elif key not in _VALUES:
+                    pending.append(value)
+
+
+def _narrow_bounds(part: dict[str, Any]) -> None:
+    """Generated schemas give the limits of their language's types. What satisfies a narrower bound satisfies those."""
+    for key in part.keys() & _BOUND_SIGNS.keys():
+        if type(part[key]) not in (int, float):
+            continue
+        if key == "maximum" and part.get("type") == "integer" and 2**63 - 1 <= part[key] <= 2**64:
+            continue  # llguidance itself takes this for the largest 64-bit integer
+        sign = _BOUND_SIGNS[key]
+        part[key] = sign * _lowered(sign * part[key], exclusive=key.startswith("exclusive"))
+    if type(longest := part.get("maxLength")) is int:
+        part["maxLength"] = min(longest, _LONGEST)
+
+
+def _lowered(bound: float, *, exclusive: bool) -> float:
+    """An upper bound that llguidance keeps exactly, and that is no higher than this one."""
+    if bound >= _WIDEST_BOUND:
+        return _WIDEST_BOUND - 1024 * exclusive
+    if 0 < abs(bound) < _FINEST_BOUND:
+        return 0 if bound > 0 else -_FINEST_BOUND
+    if _EXACT_INTEGERS <= abs(bound) < _WIDEST_BOUND and (exclusive or float(bound) > bound):
+        return int(math.nextafter(bound, -math.inf))
+    return bound
 
 
 def _both(rest: Schema, branch: Any) -> Any:

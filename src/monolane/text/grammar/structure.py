@@ -1,16 +1,19 @@
 """What a structured answer must be, and the grammar that says so."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from monolane.errors import RequestError, one_line
+from monolane.errors import RequestError
 from monolane.sampling import StructuredOutputsParams
 from monolane.text.calls import CALL_CLOSE, CALL_OPEN, CallFormat
 from monolane.text.controls import valid_text
+from monolane.text.grammar.gbnf import gbnf_grammar, is_gbnf
 from monolane.text.harmony.grammar import harmony_grammar
-from monolane.text.lark import Lark, literal
+from monolane.text.lark import MAX_GRAMMAR_CHARS, Lark, literal
 from monolane.text.parser import THINK_CLOSE, THINK_OPEN, Thinking
-from monolane.text.schema import checked
+from monolane.text.schema import arguments_schema, checked
 from monolane.text.tools import Tool
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -27,8 +30,26 @@ class Structure:
     tools: Sequence[Tool] = ()
     single_call: bool = False
 
+    @property
+    def subject(self) -> str:
+        """What an error calls it."""
+        given = vars(self.content) if self.content else {}
+        return next((name for name in ("regex", "choice", "grammar") if given.get(name) is not None), "schema")
+
+    def checked(self) -> "Structure":
+        """The same in plain data, which another process can read, if its size is within the limits."""
+        tools = [Tool(name=_plain(tool.name), parameters=arguments_schema(tool)) for tool in self.tools]
+        if (content := self.content) is None:
+            return replace(self, tools=tools)
+        if (schema := content.json_schema) is not None:
+            return replace(self, tools=tools, content=StructuredOutputsParams(json=checked("the JSON schema", schema)))
+        given = getattr(content, self.subject)
+        if len(given) > MAX_GRAMMAR_CHARS or (content.choice and sum(map(len, given)) > MAX_GRAMMAR_CHARS):
+            raise RequestError(f"the {self.subject} has more than {MAX_GRAMMAR_CHARS} characters")
+        return replace(self, tools=tools, content=StructuredOutputsParams(**{self.subject: _plain(given)}))
+
     def source(self, control_ids: Mapping[str, int], *, harmony: bool) -> str:
-        """The grammar, as llguidance takes it."""
+        """The grammar of a checked structure, as llguidance takes it."""
         lark = Lark()
         content = None if self.content is None else _content(self.content, lark)
         if harmony:
@@ -41,21 +62,22 @@ class Structure:
         return lark.source(f"{_reasoning(self.thinking, control_ids, lark)} ({' | '.join(answers)})")
 
 
+def _plain(value: Any) -> Any:
+    """Without the user's own classes, such as an enum of strings."""
+    return json.loads(json.dumps(value))
+
+
 def _content(content: StructuredOutputsParams, lark: Lark) -> str:
     from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
 
     if content.regex is not None:
-        return lark.terminal(f"/(?:{regex_to_lark(valid_text(content.regex), 'dw')})/")
+        return lark.terminal(f"/{regex_to_lark(valid_text(content.regex), 'dw')}/" if content.regex else '""')
     if content.choice is not None:
         return lark.terminal(" | ".join(map(literal, content.choice)))
     if content.grammar is not None:
-        try:
-            source = any_to_lark(content.grammar)
-        except Exception as error:  # llguidance raises plain `Exception` for a missing rule
-            raise RequestError(f"the grammar is neither GBNF nor Lark with a start rule: {one_line(error)}") from None
-        return lark.grammar(source)
-    return lark.json(checked("the JSON schema", content.json_schema))
+        source = content.grammar.removeprefix("\ufeff")
+        return gbnf_grammar(source, lark) if is_gbnf(source) else lark.grammar(source)
+    return lark.json(content.json_schema)
 
 
 def _reasoning(thinking: Thinking, control_ids: Mapping[str, int], lark: Lark) -> str:

@@ -1,0 +1,1 @@
+"""Guaranteed structure: a schema, regex, grammar or demanded call, which llguidance turns into token masks."""

@@ -1,0 +1,115 @@
+"""Random schemas, sound and damaged. Each is refused, or else random tokens under its masks satisfy it.
+
+MONOLANE_FUZZ_SCHEMAS sets how many are tried in each form.
+"""
+
+import json
+import os
+import random
+import re
+
+import jsonschema
+import pytest
+
+from monolane.errors import RequestError
+from monolane.text.grammar.structure import Structure
+from monolane.text.hermes import Hermes
+from monolane.text.qwen_xml import QwenXml
+from monolane.text.tools import Tool
+from tests.text.grammar.rig import grammars, held_to, wander
+
+COUNT = int(os.environ.get("MONOLANE_FUZZ_SCHEMAS", "25"))
+NAMES = ["a", "b", "minimum", "enum", 'é "\\', "$ref", "x/y", "\x7f"]
+NUMBERS = [0, 1, -1, 7, 2.5, -0.25, 2**31, 2**53 + 1, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -1e308, 5e-324]
+VALUES = [*NUMBERS[:7], *NAMES, "", "7", "null", None, True, [], [1, "a"], {}, {"a": None}]
+JUNK = [*NUMBERS, *VALUES, False, "#", "#/", "(", "\ud800", [[]], [{}], {"$ref": 5}, {"type": [{}]}, 10**400]
+
+
+def schema_of(rng, depth):
+    def some(values, most=3):
+        return rng.sample(values, rng.randint(1, most))
+
+    def keywords(**options):
+        return {key: rng.choice(values) for key, values in options.items() if rng.random() < 0.4}
+
+    def inner():
+        return schema_of(rng, depth - 1)
+
+    leaves = [
+        lambda: {"type": some(["null", "boolean", "integer", "string"])},
+        lambda: {"type": rng.choice(["integer", "number"]), **keywords(minimum=NUMBERS, maximum=NUMBERS)},
+        lambda: {"type": "integer", **keywords(exclusiveMinimum=NUMBERS, exclusiveMaximum=NUMBERS, multipleOf=[2, 7])},
+        lambda: {"type": "string", **keywords(minLength=[1, 3], maxLength=[0, 4, 2**53], pattern=["^a+$", "[0-9]"])},
+        lambda: {"enum": some(VALUES)},
+        lambda: {"const": rng.choice(VALUES)},
+        lambda: {"$ref": "#/$defs/shared"},
+    ]
+    branches = [
+        lambda: {"type": "array", "items": inner(), **keywords(minItems=[1, 2], maxItems=[0, 3])},
+        lambda: {rng.choice(["anyOf", "anyOf", "oneOf", "allOf"]): [inner() for _ in range(rng.randint(1, 3))]},
+        lambda: object_of(rng, depth),
+    ]
+    return rng.choice(leaves + 2 * branches if depth > 0 else leaves)()
+
+
+def object_of(rng, depth):
+    names = rng.sample(NAMES, rng.randint(1, 3))
+    return {
+        "type": "object",
+        "properties": {name: schema_of(rng, depth - 1) for name in names},
+        "required": names[: rng.randint(0, 3)],
+        "additionalProperties": False,
+    }
+
+
+def root_of(rng):
+    return {**object_of(rng, 3), "$defs": {"shared": schema_of(rng, 1)}}
+
+
+def damage(rng, node):
+    key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+    if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.75:
+        damage(rng, node[key])
+    else:
+        node[key] = json.loads(json.dumps(rng.choice(JUNK)))
+
+
+def structure_of(schema, form):
+    if form is None:
+        return held_to(json=schema)
+    return Structure(call_format=form, tools=[Tool(name="f", parameters=schema)], single_call=True)
+
+
+FORMS = pytest.mark.parametrize("form", [None, Hermes(), QwenXml()], ids=["json", "hermes", "xml"])
+
+
+@FORMS
+def test_what_the_masks_allow_satisfies_a_random_schema(qwen, form):
+    closers = [i for text in ('"', "}", "]", ",", "\n", "</", "parameter", ">") for i in qwen.encode(text)]
+    answered = 0
+    for seed in range(COUNT):
+        schema = root_of(random.Random(seed))
+        try:
+            grammars(qwen).check(structure := structure_of(schema, form))
+        except RequestError:
+            continue
+        if parts := wander(qwen, structure, seed, 150, closers):
+            assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(parts[-1].text)), (seed, parts)
+            answered += 1
+    assert answered > COUNT / 3
+
+
+@FORMS
+def test_a_damaged_schema_compiles_or_is_refused_in_one_line(qwen, form):
+    refusals = []
+    for seed in range(COUNT):
+        rng = random.Random(seed)
+        schema = json.loads(json.dumps(root_of(rng)))
+        for _ in range(rng.randint(1, 3)):
+            damage(rng, schema)
+        try:
+            grammars(qwen).check(structure_of(schema, form))
+        except RequestError as error:
+            refusals.append((seed, str(error)))
+    assert refusals
+    assert [(seed, text) for seed, text in refusals if re.search(r"\n|panic|crashed", text)] == []
