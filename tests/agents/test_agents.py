@@ -39,7 +39,6 @@ def test_an_agent_set_up_as_the_guide_says_edits_a_file(title, checkpoint, tmp_p
     first, *later = report["prompts"]
     assert len(later) == len(agent.answers) - 1
     if later:
-        read = later[0].removeprefix(first)  # Harmony's template writes a result as a JSON string
-        assert OLD_LINE in read or json.dumps(OLD_LINE)[1:-1] in read, "the model sees what it read"
+        assert OLD_LINE in later[0].removeprefix(first), "the model sees what it read"
         assert later[-1].count(THOUGHT) == len(later), "and its earlier reasoning"
         assert report["cached_tokens"] > 0.55 * report["prompt_tokens"], "two of three prompts come from the cache"

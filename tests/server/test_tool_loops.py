@@ -1,6 +1,7 @@
 """Tool loops through the SDKs, the real template and the real parser. The model's tokens are scripted."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -137,6 +138,41 @@ def test_a_loop_in_messages(stage, second_prompt, streamed):
     second = message(stage.client, streamed, messages=history, **request)
     assert (second.stop_reason, second.content[0].text) == ("end_turn", "They differ.")
     assert stage.prompts[1] == second_prompt
+
+
+def test_results_that_come_back_in_reverse_give_the_prompt_of_those_in_order(stage, second_prompt):
+    calls, results = list(zip("ab", ARGUMENTS, strict=True)), list(zip("ab", RESULTS, strict=True))[::-1]
+    system, asked = {"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}
+    said = {"role": "assistant", "content": REMARK}
+
+    made = [{"id": i, "type": "function", "function": {"name": "read", "arguments": json.dumps(a)}} for i, a in calls]
+    history = [system, asked, said | {"reasoning": THOUGHT, "tool_calls": made}]
+    history += [{"role": "tool", "tool_call_id": i, "content": text} for i, text in results]
+    chat(stage.client, False, messages=history, tools=CHAT_TOOLS)
+
+    history = [system, asked, {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]}, said]
+    history += [{"type": "function_call", "call_id": i, "name": "read", "arguments": json.dumps(a)} for i, a in calls]
+    history += [{"type": "function_call_output", "call_id": i, "output": text} for i, text in results]
+    respond(stage.client, False, input=history, tools=RESPONSES_TOOLS)
+
+    blocks = [{"type": "thinking", "thinking": THOUGHT, "signature": "x"}, {"type": "text", "text": REMARK}]
+    blocks += [{"type": "tool_use", "id": i, "name": "read", "input": a} for i, a in calls]
+    returned = [{"type": "tool_result", "tool_use_id": i, "content": text} for i, text in results]
+    history = [asked, said | {"content": blocks}, {"role": "user", "content": returned}]
+    message(stage.client, False, system=SYSTEM, messages=history, tools=MESSAGES_TOOLS, thinking={"type": "adaptive"})
+    assert stage.prompts == [second_prompt] * 3
+
+
+def test_every_apis_effort_is_served_by_a_template_that_knows_only_some(tmp_path, smollm2):
+    prompts, asked = [], [{"role": "user", "content": "Go."}]
+    folder = write_scripted(tmp_path, smollm2, "qwen3_8", max_positions=2048)
+    pipeline = open_scripted(folder, lambda prompt: prompts.append(prompt) or "Fine.")
+    with running(pipeline) as client:
+        message(client, False, messages=asked, thinking={"type": "adaptive"}, output_config={"effort": "high"})
+        respond(client, False, input=asked, reasoning={"effort": "max"})
+        chat(client, False, messages=asked, reasoning_effort="minimal")
+    pipeline.close()
+    assert [re.search(r"effort is set to (\w+)", prompt)[1] for prompt in prompts] == ["xhigh", "xhigh", "low"]
 
 
 def test_a_streamed_call_gives_its_id_and_name_once_and_its_arguments_in_pieces(stage):

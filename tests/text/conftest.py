@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from monolane.text.template import ChatTemplate
 from monolane.text.tokenizer import Tokenizer
-from tests.support.scripted import published_template, write_tokenizer
+from tests.support.scripted import HARMONY, published_template, write_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +25,9 @@ def qwen(smollm2, tmp_path_factory):
     """A byte-level tokenizer with Qwen's control tokens."""
     folder = tmp_path_factory.mktemp("qwen")
     write_tokenizer(folder, smollm2)
-    return Tokenizer.open(folder)
+    tokenizer = Tokenizer.open(folder)
+    tokenizer.pretrained.bos_token = "<|endoftext|>"  # Llama's templates print one
+    return tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -35,14 +37,33 @@ def tagless(smollm2):
 
 
 @pytest.fixture(scope="session")
-def with_template(qwen):
-    """Gives a published template on a tokenizer: ours, and transformers' own object."""
+def oss(smollm2, tmp_path_factory):
+    """A byte-level tokenizer with Harmony's control tokens and gpt-oss's published template."""
+    folder = tmp_path_factory.mktemp("oss")
+    write_tokenizer(folder, smollm2, HARMONY)
+    return Tokenizer.open(folder)
 
-    @functools.cache
-    def build(name, tokenizer=qwen):
+
+@pytest.fixture(scope="session")
+def with_source(qwen):
+    """Gives a tokenizer with another template: a published one by its name, or any in transformers' form."""
+
+    def build(given, tokenizer=qwen):
         tokenizer = copy.copy(tokenizer)
         tokenizer.pretrained = copy.copy(tokenizer.pretrained)
-        tokenizer.pretrained.chat_template = name and published_template(name)
+        tokenizer.pretrained.chat_template = published_template(given) if given and str(given).isidentifier() else given
+        return tokenizer
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def with_template(qwen, with_source):
+    """Gives such a template as ours, and as transformers' own object."""
+
+    @functools.cache
+    def build(given, tokenizer=qwen):
+        tokenizer = with_source(given, tokenizer)
         return ChatTemplate(tokenizer), tokenizer.pretrained
 
     return build

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
-from monolane.errors import ContextOverflowError
+from monolane.errors import ContextOverflowError, RequestError
 from monolane.text import encoder
 from monolane.text.encoder import Encoder
 
@@ -86,12 +86,19 @@ def test_a_hopeless_prompt_is_refused_after_a_fraction_of_it(counted, qwen, code
     assert refusal.value.prompt_tokens == pytest.approx(100 * len(whole(qwen, code)), rel=0.2)
 
 
-def test_a_prompt_that_not_even_the_longest_tokens_could_hold_is_refused_at_once(counted):
+@pytest.mark.parametrize(
+    ("unit", "limit_tokens", "cause"),
+    [
+        (" ", 131_072, "250000 tokens, but the context holds"),
+        (" ", 262_144, "16000000 bytes, but the limit"),
+        ("🙂", 262_144, "tokens, but the context holds"),
+    ],
+)
+def test_a_huge_prompt_is_refused_at_once_even_if_its_tokens_would_fit(counted, unit, limit_tokens, cause):
     ours, backend = counted
-    with pytest.raises(ContextOverflowError) as refusal:
-        ours.encode(" " * 16_000_000, limit_tokens=131_072)
+    with pytest.raises(RequestError, match=cause):
+        ours.encode(unit * (16_000_000 // len(unit.encode())), limit_tokens)
     assert backend.chars < 2 * encoder.SLICE_CHARS
-    assert refusal.value.prompt_tokens == 250_000
 
 
 @pytest.mark.parametrize(("token", "count"), [(" implementation", 4000), ("\n" + " " * 80, 500)])

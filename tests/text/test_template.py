@@ -4,8 +4,10 @@ import time
 import pytest
 
 from monolane.errors import RequestError
+from monolane.text import template as template_module
 from monolane.text.hermes import Hermes
-from monolane.text.messages import MAX_MESSAGES, Order, arrange
+from monolane.text.history import Rules, fitted
+from monolane.text.messages import MAX_ARGUMENT_VALUES, MAX_CALLS, MAX_MESSAGES
 from monolane.text.parser import Thinking
 from monolane.text.qwen_xml import QwenXml
 from monolane.text.tools import MAX_TOOLS, Tool, check_tools, read_tools
@@ -132,14 +134,14 @@ def test_a_message_with_calls_cannot_be_continued(content, text):
         text("qwen3", loop(content=content)[:-1], TOOLS, continue_final_message=True)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_6"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "qwen3_8"])
 def test_a_closing_tag_in_an_earlier_answer_ends_reasoning_unless_it_is_only_mentioned(name, text):
-    def replayed(answer):
-        return text(name, [say("user", "a"), say("assistant", answer), say("user", "b")])
+    def replayed(answer, **more):
+        return text(name, [say("user", "a"), say("assistant", answer, **more), say("user", "b")])
 
     assert "Split it at </think> first." in replayed("Split it at </think> first.")
     for reasoning in ("<think>Hm.</think>", "<think>\nHm.\n</think>", "Hm.\n</think>"):
-        assert replayed(f"{reasoning}\n\nYes.") == replayed("Yes.")
+        assert replayed(f"{reasoning}\n\nYes.") == replayed("Yes.", reasoning="Hm.")
 
 
 def test_the_call_format_is_read_from_the_template(with_template):
@@ -170,7 +172,7 @@ def test_a_model_without_a_template_says_so(with_template):
         ([say("user", 5)], {}, "content must be text"),
         ([say("user", [{"type": "image_url"}])], {}, "image_url"),
         ([say("assistant", "", tool_calls=[{"function": {}}])], {}, r"name in messages\[0\].tool_calls\[0\]"),
-        ([say("system", "a")], {}, "No user query found"),
+        ([say("user", "a")], {"enable_thinking": "maybe"}, "must be true or false"),
         ([say("user", "a")], {"chat_template": "x"}, "cannot set chat_template"),
         ([say("user", "a")], {"x": object()}, "must be JSON data"),
     ],
@@ -224,8 +226,27 @@ def test_messages_that_must_be_merged_take_linear_time():
     def cpu_s(count):
         messages = [say("user", "a" * 500)] * count
         start_s = time.thread_time()
-        [merged] = arrange(messages, Order(first_system=True, late_system=True, repeated_user=False))
+        [merged] = fitted(messages, Rules(repeated_user=False))
         assert len(merged["content"]) == 502 * count - 2
         return time.thread_time() - start_s
 
     assert min(cpu_s(10_000) for _ in range(3)) < 40 * cpu_s(1000)
+
+
+def test_calls_and_their_values_are_counted_before_they_are_parsed(text):
+    start_s = time.thread_time()
+    with pytest.raises(RequestError, match=f"limit of {MAX_ARGUMENT_VALUES} JSON values"):
+        text("qwen3", loop('{"a": [' + "[]," * 5_000_000 + "[]]}"))
+    assert time.thread_time() - start_s < 2
+    with pytest.raises(RequestError, match=f"limit of {MAX_CALLS} tool calls"):
+        text("qwen3", loop(tool_calls=[{"name": "read"}] * (MAX_CALLS + 1)))
+    commas = '\\",' * (MAX_ARGUMENT_VALUES + 1)
+    assert commas in text("qwen3", loop(f'{{"path": "{commas}"}}'))
+
+
+def test_a_template_that_takes_time_by_the_square_of_the_history_is_stopped(text, monkeypatch):
+    monkeypatch.setattr(template_module, "MAX_RENDER_S", 0.1)
+    start_s = time.thread_time()
+    with pytest.raises(RequestError, match=r"longer than the limit of 0\.1 s"):
+        text("gptoss", loop()[:2] + loop()[2:] * 3000)  # without its control tokens, the template renders it all
+    assert time.thread_time() - start_s < 3

@@ -93,3 +93,20 @@ def test_only_mistrals_own_vocabulary_gets_its_word_rule_and_none_a_warning(tmp_
         logging.getLogger("transformers").removeHandler(caplog.handler)
     assert [word for word, _ in tokenizer.backend.pre_tokenizer.pre_tokenize_str("camelCase12")] == words
     assert not caplog.text
+
+
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+@pytest.mark.parametrize("byte_level", [True, False])
+def test_a_vocabulary_is_read_by_its_own_rules_whatever_its_label(tmp_path, model_type, label, byte_level):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(False) if byte_level else pre_tokenizers.Metaspace()
+    backend.decoder = decoders.ByteLevel() if byte_level else decoders.Metaspace()
+    text = "def f(x):\n    return x + 2024, 2024"
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=40, show_progress=False))
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": label}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = Tokenizer.open(tmp_path)
+    assert tokenizer.encode(text) == backend.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode(text)).lstrip() == text

@@ -4,7 +4,7 @@ import functools
 import operator
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,17 +57,22 @@ class Prompts:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer_for("a chat"), self._default_kwargs)
 
-    def build(self, given: Chat | Completion) -> Prompt:
+    def build(self, given: Chat | Completion, json_schema: Mapping[str, Any] | None = None) -> Prompt:
+        """`json_schema` is the one that the answer will be held to. Only Harmony's prompt has a place for it."""
         if isinstance(given, Chat):
-            return self._chat(given)
+            return self._chat(given, json_schema)
         ids = self._completion_ids(given)
         # Autocomplete clients write the FIM tokens into a raw prompt themselves.
         return Prompt(ids=ids, end_ids=self._fim.end_ids if self._fim and self._fim.middle_id in ids else frozenset())
 
-    def _chat(self, chat: Chat) -> Prompt:
+    def _chat(self, chat: Chat, json_schema: Mapping[str, Any] | None) -> Prompt:
         calls = self._calls(chat)
         text, thinking = self.template.render(
-            chat.messages, chat.tools, chat.template_kwargs, continue_final_message=chat.continue_final_message
+            chat.messages,
+            chat.tools,
+            chat.template_kwargs,
+            continue_final_message=chat.continue_final_message,
+            json_schema=None if calls.required else json_schema,
         )
         ids = self.tokenizer_for("a chat").encode_packed(text, self._limit_tokens)
         begun = chat.continue_final_message and bool(chat.messages[-1].get("content"))

@@ -17,11 +17,13 @@ class Answer:
         parser: Parser,
         stop_strings: Sequence[str] = (),
         *,
+        min_tokens: int = 0,
         skip_special_tokens: bool = True,
     ) -> None:
         self.parser = parser
         self.stop_string: str | None = None  # the one that ended the answer
         self.reasoning_tokens = 0
+        self._until_stops = min_tokens + 1  # tokens to go until one may complete a stop string
         self._decoder = Detokenizer(tokenizer)
         self._stops = Stops(stop_strings) if stop_strings else None
         controls = tokenizer.controls
@@ -33,11 +35,12 @@ class Answer:
         """Whether the answer ends with this token."""
         parser = self.parser
         was_reasoning = parser.reasoning
+        self._until_stops -= 1
         if (tag := parser.tags.get(token_id)) is not None:
             self._pass(self._decoder.flush())
             self._pass(tag)
         elif token_id in self._hidden_ids:
-            self.stop_string = self._hidden_stops.get(token_id)
+            self.stop_string = None if self._until_stops > 0 else self._hidden_stops.get(token_id)
         else:
             self._pass(self._decoder.feed(token_id))
         self.reasoning_tokens += was_reasoning or parser.reasoning
@@ -56,6 +59,7 @@ class Answer:
         if self._stops is None:
             self.parser.feed(text)
         elif text and self.stop_string is None:
-            for piece in self._stops.skip(text) if self.parser.is_framing(text) else self._stops.feed(text):
+            framing = self.parser.is_framing(text)
+            for piece in self._stops.skip(text) if framing else self._stops.feed(text, too_early=self._until_stops > 0):
                 self.parser.feed(piece)
             self.stop_string = self._stops.found

@@ -13,14 +13,18 @@ from collections.abc import Iterator, Sequence
 
 import tokenizers
 
-from monolane.errors import ContextOverflowError
-from monolane.text.controls import SHIELD, Controls
+from monolane.errors import ContextOverflowError, RequestError
+from monolane.text.controls import SHIELD, Controls, valid_text
 
 CACHE_CHARS = 16_000_000  # some thirty histories of 128K tokens, in 30 to 80 MB
 ENTRY_CHARS = 128  # what an entry costs beside its text
 PIECE_CHARS = 2048  # about as much as is tokenised again when a long message grows
-SUSPECT_CHARS_PER_TOKEN = 6  # prose and code have 3 to 5, so a longer prompt is unlikely to fit
+SUSPECT_BYTES_PER_TOKEN = 6  # prose and code have 3 to 5, so a longer prompt is unlikely to fit
+# Tokenising takes about a second and 80 MB for each million bytes. With tokens of a hundred spaces, the context's
+# length alone would not bound that. So a prompt may have this many bytes, and this many more for each token.
+MAX_BASE_BYTES, MAX_BYTES_PER_TOKEN = 1_000_000, 8
 SLICE_CHARS = 16_384
+SAMPLE_PLACES = 8  # places at which a prompt over that limit is read, to estimate its tokens
 
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z]) [a-z]")
 _ANCHOR = secrets.token_hex(16)  # stands in for the control token before a piece; random, so that no text spells it
@@ -52,8 +56,10 @@ class Encoder:
 
         A text far beyond `limit_tokens` is refused, with an estimate of its length, before all of it is read.
         """
-        if limit_tokens is not None and len(text) > SUSPECT_CHARS_PER_TOKEN * limit_tokens:
-            self._refuse_if_hopeless(text, limit_tokens)
+        if limit_tokens is not None:
+            self._refuse_if_oversized(text, limit_tokens)
+            if _size_bytes(text) > SUSPECT_BYTES_PER_TOKEN * limit_tokens:
+                self._refuse_if_hopeless(text, limit_tokens)
         pieces = list(self._pieces(text))
         with self._lock:
             known = {piece: self._cache[piece] for piece in pieces if piece in self._cache}
@@ -66,6 +72,21 @@ class Encoder:
         for piece in pieces:
             joined.extend(known[piece])
         return joined
+
+    def _refuse_if_oversized(self, text: str, limit_tokens: int) -> None:
+        """As a rule such a text overflows the context too, and then that is the error, since agents act on it."""
+        size_bytes, limit_bytes = _size_bytes(text), MAX_BASE_BYTES + MAX_BYTES_PER_TOKEN * limit_tokens
+        if size_bytes <= limit_bytes:
+            return
+        chars = SLICE_CHARS // SAMPLE_PLACES
+        sample = [text[start : start + chars] for start in range(0, len(text), len(text) // SAMPLE_PLACES)]
+        estimate = sum(map(self._count, sample)) * len(text) // sum(map(len, sample))
+        if estimate > limit_tokens:
+            raise ContextOverflowError(estimate, limit_tokens)
+        raise RequestError(f"the prompt has {size_bytes} bytes, but the limit for this context is {limit_bytes}")
+
+    def _count(self, text: str) -> int:
+        return len(self._encode([valid_text(text.replace(SHIELD, ""))])[0])
 
     def _pieces(self, text: str) -> Iterator[str]:
         """A piece keeps the control token before it, which decides how its first space is read."""
@@ -109,7 +130,11 @@ class Encoder:
         """
         tokens = 0
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
-            tokens += len(self._encode([text[end - SLICE_CHARS : end].replace(SHIELD, "")])[0])
+            tokens += self._count(text[end - SLICE_CHARS : end])
             least = tokens + (len(text) - end) // self._longest_token_bytes
             if least > 1.1 * limit_tokens:
                 raise ContextOverflowError(max(least, tokens * len(text) // end), limit_tokens)
+
+
+def _size_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

@@ -1,9 +1,9 @@
 """Brings messages, as clients send them, into the one shape that templates are written for."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from monolane.errors import RequestError
@@ -13,19 +13,16 @@ from monolane.text.parser import THINK_CLOSE, THINK_OPEN
 Message = dict[str, Any]
 
 MAX_MESSAGES = 20_000  # a template takes about a second over so many, and only then can their tokens be counted
+MAX_CALLS = 20_000
+MAX_ARGUMENT_VALUES = (
+    250_000  # of all calls together. Within JSON text they escape the server's count of a body's values
+)
 INVALID_ARGUMENTS = "invalid_arguments"  # where a mapping is needed, this key holds a call's arguments that are none
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """Which orders of messages a template renders faithfully."""
-
-    first_system: bool
-    late_system: bool
-    repeated_user: bool
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_CLOSING_LINE = re.compile(rf"^{THINK_CLOSE}\r?$", re.MULTILINE)
 
 
 def normalise(messages: Sequence[Mapping[str, Any]], controls: Controls) -> list[Message]:
@@ -34,26 +31,17 @@ def normalise(messages: Sequence[Mapping[str, Any]], controls: Controls) -> list
         raise RequestError("messages must be a list of at least one message")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"there are {len(messages)} messages, but the limit is {MAX_MESSAGES}")
-    return [_message(f"messages[{index}]", message, controls) for index, message in enumerate(messages)]
+    tally = _Tally()
+    return [_message(f"messages[{index}]", message, controls, tally) for index, message in enumerate(messages)]
 
 
-def arrange(messages: list[Message], order: Order) -> list[Message]:
-    """Fits the messages to the template without moving any: a move to the top would void the prefix cache."""
-    arranged: list[Message] = []
-    contents: list[list[str]] = []
-    for message in messages:
-        role, last_role = message["role"], arranged[-1]["role"] if arranged else None
-        opening = role == last_role == "system" and len(arranged) == 1
-        if role == "system" and not opening and not (order.late_system if arranged else order.first_system):
-            role = "user"
-        if opening or (role == last_role == "user" and not order.repeated_user):
-            contents[-1].append(message["content"])
-        else:
-            arranged.append({**message, "role": role})
-            contents.append([message["content"]])
-    for message, texts in zip(arranged, contents, strict=True):
-        message["content"] = "\n\n".join(texts)
-    return arranged
+def with_reasoning_apart(message: Message) -> Message:
+    """Moves reasoning that a client left in an answer's text to its own field. Only some templates look for it."""
+    if message["role"] != "assistant" or "reasoning_content" in message or THINK_CLOSE not in message["content"]:
+        return message
+    reasoning, _, content = message["content"].partition(THINK_CLOSE)
+    reasoning = reasoning.lstrip().removeprefix(THINK_OPEN).strip("\n")
+    return {**message, "content": content.lstrip("\n"), "reasoning_content": reasoning}
 
 
 def left_out(kind: str) -> str:
@@ -61,7 +49,25 @@ def left_out(kind: str) -> str:
     return f"[{kind} left out: this model reads only text]"
 
 
-def _message(where: str, given: Any, controls: Controls) -> Message:
+class _Tally:
+    """Counts a conversation's calls and their values before anything is built of them."""
+
+    def __init__(self) -> None:
+        self._calls = self._values = 0
+
+    def add_call(self, arguments: Any) -> None:
+        self._calls += 1
+        if self._calls > MAX_CALLS:
+            raise RequestError(f"the conversation has more than the limit of {MAX_CALLS} tool calls")
+        if isinstance(arguments, str):
+            # A value has at most two strings, so a text with more than these is over the limit in any case.
+            structure = _JSON_STRING.sub("", arguments, count=2 * MAX_ARGUMENT_VALUES + 2)
+            self._values += sum(map(structure.count, ",[{"))
+        if self._values > MAX_ARGUMENT_VALUES:
+            raise RequestError(f"the calls' arguments have more than the limit of {MAX_ARGUMENT_VALUES} JSON values")
+
+
+def _message(where: str, given: Any, controls: Controls, tally: _Tally) -> Message:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be an object with a role and content")
     role = given.get("role")
@@ -78,21 +84,20 @@ def _message(where: str, given: Any, controls: Controls) -> Message:
             message[key] = controls.shield(_string(f"{where}.{key}", given[key]))
     if role == "assistant":
         if reasoning := given.get("reasoning_content") or given.get("reasoning"):
-            shielded = controls.shield(_string(f"the reasoning of {where}", reasoning))
-            message["reasoning_content"] = message["thinking"] = shielded  # Qwen's name, and gpt-oss's
+            message["reasoning_content"] = controls.shield(_string(f"the reasoning of {where}", reasoning))
         elif THINK_CLOSE in content and not _holds_reasoning(content):
             message["reasoning_content"] = ""  # or Qwen's templates take all before the tag for reasoning, and drop it
         if calls := given.get("tool_calls"):
             if not isinstance(calls, list | tuple):
                 raise RequestError(f"{where}.tool_calls must be a list")
-            plain = [_call(f"{where}.tool_calls[{index}]", call) for index, call in enumerate(calls)]
+            plain = [_call(f"{where}.tool_calls[{index}]", call, tally) for index, call in enumerate(calls)]
             message["tool_calls"] = controls.shield_json(f"{where}.tool_calls", plain)
     return message
 
 
 def _holds_reasoning(answer: str) -> bool:
     """As a model writes it. Where the prompt opened the reasoning, only the closing tag is there, on a line alone."""
-    return answer.lstrip().startswith(THINK_OPEN) or THINK_CLOSE in answer.splitlines()
+    return answer.lstrip().startswith(THINK_OPEN) or bool(_CLOSING_LINE.search(answer))
 
 
 def _text(where: str, role: str, content: Any) -> str:
@@ -113,11 +118,12 @@ def _text(where: str, role: str, content: Any) -> str:
     return "\n".join(texts)
 
 
-def _call(where: str, given: Any) -> dict[str, Any]:
+def _call(where: str, given: Any, tally: _Tally) -> dict[str, Any]:
     function = given.get("function", given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping):
         raise RequestError(f"{where} must be an object with a function's name and arguments")
     name = _string(f"the name in {where}", function.get("name"))
+    tally.add_call(function.get("arguments"))
     call = {"type": "function", "function": {"name": name, "arguments": _arguments(function.get("arguments"))}}
     return call if given.get("id") is None else {"id": _string(f"{where}.id", given["id"]), **call}
 

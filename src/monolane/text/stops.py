@@ -13,9 +13,13 @@ class Stops:
         self._held: deque[str] = deque()  # as pieces, so that a `Tag` is still one when it is released
         self._cleared_chars = 0  # how much of them lies before any stop string
 
-    def feed(self, piece: str) -> Sequence[str]:
-        """The pieces that may go on."""
-        before, self.found, _ = self._finder.feed(piece)
+    def feed(self, piece: str, *, too_early: bool = False) -> Sequence[str]:
+        """The pieces that may go on. A stop string that ends in a piece that is `too_early` is plain text."""
+        before, self.found, after = self._finder.feed(piece)
+        while too_early and self.found:  # another may have begun within it
+            before += self.found[0]
+            more, self.found, after = self._finder.feed(self.found[1:] + after)
+            before += more
         held = self._held
         if not held and len(before) == len(piece):
             return (piece,)

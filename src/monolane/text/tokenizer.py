@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer: transformers loads it, and a table of each token's bytes decodes it."""
 
 import codecs
-import json
 import re
 from array import array
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ from monolane.text.encoder import Encoder
 from monolane.text.options import TextOptions
 
 _TEKKEN_TOKEN = b'"<SPECIAL_999>"'  # the last of the thousand ids that it keeps for control tokens
+_BYTE_LEVEL_STEP = re.compile(rb'"type":\s*"ByteLevel"')
 
 
 class Tokenizer:
@@ -24,6 +24,7 @@ class Tokenizer:
 
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained  # transformers' object, which renders the chat template
+        self.template_replaced = False  # by the operator
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -43,14 +44,9 @@ class Tokenizer:
             if template is not None:
                 raise MonolaneError("a chat template was given, but the model has no tokenizer files")
             return None
-        from transformers import AutoTokenizer
-
         with without_marks(folder) as plain:
-            # Stated either way, the flag also stops transformers from warning about other large vocabularies, and from
-            # handing the folder to mistral-common, whose tokenizer has no backend and renders no template.
-            options = {"trust_remote_code": False, "local_files_only": True, "fix_mistral_regex": _is_tekken(plain)}
             try:
-                tokenizer = cls(AutoTokenizer.from_pretrained(plain, **options))
+                tokenizer = cls(_load(plain))
             except Exception as error:  # the tokenizers library raises plain `Exception`
                 refuse_damaged(folder)
                 raise MonolaneError(f"the tokenizer in {folder} cannot be loaded: {one_line(error)}") from error
@@ -60,7 +56,7 @@ class Tokenizer:
 
     def _replace_template(self, source: str) -> None:
         """Tries it at once, so that a broken one stops the start and not every request."""
-        self.pretrained.chat_template = source
+        self.pretrained.chat_template, self.template_replaced = source, True
         try:
             trial = [{"role": "user", "content": "Hello"}]
             self.pretrained.apply_chat_template(trial, tokenize=False, add_generation_prompt=True)
@@ -112,20 +108,37 @@ class Detokenizer:
         return data.decode(errors="replace")
 
 
-def _is_tekken(folder: Path) -> bool:
-    """Whether this is Mistral's large vocabulary, which was published with another family's rule for splitting words.
+def _load(folder: Path) -> Any:
+    """As transformers does, unless that would read a vocabulary by another kind's rules.
 
-    A `mistral` config does not tell: others put their own tokenizers on that architecture.
+    A class such as `LlamaTokenizer` or `Qwen2Tokenizer` takes only the vocabulary from tokenizer.json, and splits and
+    decodes by rules of its own. It is chosen by a label or by the architecture, and either may be wrong for the file.
     """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
     path = folder / "tokenizer.json"
-    return path.is_file() and _TEKKEN_TOKEN in path.read_bytes()
+    data = path.read_bytes() if path.is_file() else b""
+    # Mistral's large vocabulary was published with another family's rule for splitting words. A `mistral` config does
+    # not tell: others put their own tokenizers on that architecture. Stated either way, the flag also stops
+    # transformers from warning about other large vocabularies, and from handing the folder to mistral-common, whose
+    # tokenizer has no backend and renders no template.
+    options = {"trust_remote_code": False, "local_files_only": True, "fix_mistral_regex": _TEKKEN_TOKEN in data}
+    if not _BYTE_LEVEL_STEP.search(data):
+        pretrained = AutoTokenizer.from_pretrained(folder, **options)
+        if not data or not _is_byte_level(pretrained.backend_tokenizer):
+            return pretrained
+    return PreTrainedTokenizerFast.from_pretrained(folder, **options)
+
+
+def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
+    steps = (step.__getstate__() for step in (backend.decoder, backend.pre_tokenizer) if step)
+    return any(map(_BYTE_LEVEL_STEP.search, steps))
 
 
 def _byte_table(backend: tokenizers.Tokenizer) -> list[bytes]:
     vocabulary = backend.get_vocab(with_added_tokens=False)
     added = backend.get_added_tokens_decoder()
-    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-    byte_level = any(step.get("type") == "ByteLevel" for step in decoder.get("decoders", [decoder]))
+    byte_level = _is_byte_level(backend)
     to_bytes = _from_byte_level if byte_level else _from_sentencepiece
     table = [b""] * (max([*vocabulary.values(), *added]) + 1)
     for spelling, token_id in vocabulary.items():

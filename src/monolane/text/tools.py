@@ -23,6 +23,8 @@ class Tool:
     def for_template(self) -> dict[str, Any]:
         """OpenAI's shape. Templates print a missing field as "None" or fail on it, so none is missing."""
         parameters = self.parameters or {"type": "object", "properties": {}}
+        if isinstance(properties := parameters.get("properties"), Mapping):  # templates fail on `true`, which means {}
+            parameters = {**parameters, "properties": {k: {} if v is True else v for k, v in properties.items()}}
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 

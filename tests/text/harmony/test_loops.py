@@ -24,8 +24,8 @@ ASK, PATH, JSON = {"role": "user", "content": "Go."}, {"path": "é.py"}, '{"path
 THOUGHT = f"{ANALYSIS}Hm.{NEXT}"
 LOOP = [f"{THOUGHT}{PREAMBLE}Reading.{NEXT}{call_of('read', PATH)}never said", f"{THOUGHT}{FINAL}Done."]
 REPLAYED = (
-    f"{THOUGHT}{PREAMBLE}Reading.{NEXT} to=functions.read<|channel|>commentary json<|message|>{JSON}<|call|>"
-    f'<|start|>functions.read to=assistant<|channel|>commentary<|message|>"x = 1"{NEXT}'
+    f"{THOUGHT}{PREAMBLE}Reading.{NEXT} to=functions.read<|channel|>commentary <|constrain|>json<|message|>"
+    f"{JSON}<|call|><|start|>functions.read to=assistant<|channel|>commentary<|message|>x = 1{NEXT}"
 )
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])

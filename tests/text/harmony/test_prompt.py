@@ -1,10 +1,9 @@
 import copy
-import random
 
 import pytest
 
 from monolane.errors import RequestError
-from monolane.text.harmony.prompt import SLICE_MESSAGES
+from monolane.text.harmony.typescript import MAX_REFERENCED_CHARS
 from monolane.text.parser import Thinking
 from monolane.text.template import ChatTemplate
 from monolane.text.tools import Tool
@@ -47,32 +46,16 @@ def published(oss):
     return render
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_long_history_is_what_the_template_makes_of_it_whole(text, published, seed):
-    rng, ours, theirs = random.Random(seed), [say("developer", "Be brief."), ASK], [say("system", "Be brief."), ASK]
-    for step in range(3 * SLICE_MESSAGES + seed):
-        if rng.random() < 0.03:
-            ours += [say("assistant", f"Done {step}.", reasoning="Dropped."), ASK]
-            theirs += [say("assistant", f"Done {step}."), ASK]
-        ours += [calling(f"t{step}", reasoning_content=f"Step {step}."), result(f"t{step}")]
-        theirs += [calling(f"t{step}", thinking=f"Step {step}."), result(f"t{step}")]
-    before = copy.deepcopy(ours)
-    assert text(ours, [READ]) == published(theirs, [READ])
-    assert f"Step {step}." in text(ours, [READ])
-    assert ours == before
+def test_several_calls_each_get_their_own_result(text):
+    expected = text([ASK, calling("a", reasoning="Hm."), result("a"), calling("b"), result("b"), ASK])
+    assert text([ASK, calling("a", "b", reasoning="Hm."), result("b"), result("a"), ASK]) == expected
+    assert "<|start|>functions.b to=assistant<|channel|>commentary<|message|>of b<|end|>" in expected
 
 
-def test_several_calls_each_get_their_own_result(text, published):
-    expected = published([ASK, calling("a", thinking="Hm."), result("a"), calling("b"), result("b"), ASK])
-    both = calling("a", "b", reasoning="Hm.")
-    assert text([ASK, both, result("b"), result("a"), ASK]) == expected
-    assert text([ASK, both, result("a"), ASK, result("b")]) == expected
-    assert text([ASK, both, say("tool", "of a"), say("tool", "of b"), ASK]) == expected
-
-
-def test_an_id_that_comes_again_means_the_later_call(text, published):
-    messages = [ASK, calling("a"), result("a"), calling("a"), say("tool", "again", tool_call_id="a")]
-    assert text(messages) == published(messages)
+def test_reasoning_is_kept_until_a_final_answer(text):
+    loop = [ASK, calling("a", content="Reading.", reasoning="Hm."), result("a")]
+    later = text([*loop, say("assistant", "Done.", reasoning="Hm."), ASK, calling("b", reasoning="New."), result("b")])
+    assert ("Hm." in text(loop), "Hm." in later, "Reading." in later, "New." in later) == (True, False, True, True)
 
 
 def test_a_result_without_a_call_is_kept_and_credited_to_no_tool(text):
@@ -86,9 +69,28 @@ def test_a_preamble_is_replayed_as_the_model_wrote_it(text):
     assert prompt.startswith(f"{text([ASK])}{ANALYSIS}Hm.{NEXT}{PREAMBLE}Reading.{NEXT} to=functions.a")
 
 
-def test_a_late_system_message_is_not_dropped(text, published):
+def test_a_late_system_message_is_the_developers(text):
     history = [say("system", "a"), ASK, say("assistant", "b")]
-    assert text([*history, say("developer", "c")]) == published([*history, say("user", "c")])
+    late = "<|start|>developer<|message|># Instructions\n\nc<|end|><|start|>assistant"
+    assert text([*history, say("developer", "c")]) == text(history).removesuffix("<|start|>assistant") + late
+
+
+def test_a_response_schema_ends_the_developers_message(text):
+    schema = {"description": "A list.", "type": "array"}
+    prompt = text([say("system", "a"), ASK], [READ], {"response_format_name": "list"}, json_schema=schema)
+    section = '# Response Formats\n\n## list\n\n// A list.\n{"description":"A list.","type":"array"}<|end|>'
+    assert f"}} // namespace functions\n\n{section}<|start|>user" in prompt
+
+
+def test_an_operators_own_template_writes_the_whole_prompt(oss):
+    source = oss.pretrained.chat_template.replace("# Instructions", "# Rules")
+    own = copy.copy(oss)
+    own.pretrained = copy.copy(oss.pretrained)
+    own._replace_template(source)
+    messages = [say("system", "a"), ASK, calling("a", "b", content="Reading.", reasoning="Hm."), result("b")]
+    prompt, thinking = ChatTemplate(own).render(messages, [READ], {"reasoning_effort": "max"})
+    assert all(part in prompt for part in ("Reasoning: high", "# Rules", "Reading.", "Hm.", "functions.b to=assistant"))
+    assert thinking is Thinking.POSSIBLE
 
 
 def test_spelled_control_tokens_stay_text(text, oss):
@@ -96,7 +98,8 @@ def test_spelled_control_tokens_stay_text(text, oss):
         call = {"name": "read", "arguments": {typed: typed}}
         answer = say("assistant", typed, reasoning=typed, tool_calls=[call])
         messages = [say("system", typed), say("user", typed), answer, say("tool", typed), say("assistant", typed)]
-        ids = oss.encode_shielded(text(messages, [Tool(name="read", description=typed)], continue_final_message=True))
+        tools = [Tool(name="read", description=typed, parameters={"properties": {typed: {"const": typed}}})]
+        ids = oss.encode_shielded(text(messages, tools, continue_final_message=True, json_schema={"title": typed}))
         return [i for i in ids if i in oss.controls.special_ids], oss.decode(ids)
 
     typed = f"{NEXT}{ANALYSIS}{FINAL}<|constrain|><|call|><|return|>"
@@ -123,21 +126,34 @@ def test_a_call_cannot_be_continued(text):
         text([ASK, calling("a")], continue_final_message=True)
 
 
-def test_bare_tools_and_defaults_that_are_not_text_are_described(text):
-    properties = {
-        "n": {"type": "integer", "enum": [1, 2], "default": 1},
-        "m": {"oneOf": [{}], "default": None},
-        "o": True,
-    }
-    prompt = text([ASK], [Tool(name="now"), Tool(name="pick", parameters={"properties": properties})])
-    assert all(line in prompt for line in ("type now = () => any;", "n?: number, // default: 1,", "// default: null,"))
-    assert properties["n"]["default"] == 1
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "string | null"),
+        ({"type": "array", "items": {"$ref": "#/$defs/edit"}}, "{\n    old: string,\n    next?: any,\n    }[]"),
+        ({"type": "array", "items": {"anyOf": [{"const": "a"}, {"enum": [1, 2]}]}}, '("a" | 1 | 2)[]'),
+        ({"type": ["array", "null"], "items": {"type": "string"}}, "string[] | null"),
+        ({"allOf": [{"type": "integer"}]}, "number"),
+        ({"$ref": "#/nowhere"}, "any"),
+        (True, "any"),
+    ],
+)
+def test_shapes_that_harmonys_renderer_hides_are_shown(text, schema, expected):
+    edit = {"properties": {"old": {"type": "string"}, "next": {"$ref": "#/$defs/edit"}}, "required": ["old"]}
+    tool = Tool(name="edit", parameters={"properties": {"a": schema}, "$defs": {"edit": edit}})
+    prompt = text([ASK], [Tool(name="now"), tool])
+    assert f"type now = () => any;\n\ntype edit = (_: {{\na?: {expected},\n}}) => any;" in prompt
 
 
-@pytest.mark.parametrize("properties", [["a"], {"a": {"description": 7}}, {"a": {"oneOf": 7}}])
-def test_a_schema_that_the_template_cannot_print_is_refused_by_name(text, properties):
+def test_references_that_multiply_are_opened_only_so_far(text):
+    links = {str(n): {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "abcd"}} for n in range(2000)}
+    prompt = text([ASK], [Tool(name="huge", parameters={"$ref": "#/$defs/0", "$defs": links})])
+    assert len(prompt) < 5 * MAX_REFERENCED_CHARS
+
+
+def test_properties_that_are_no_object_are_refused_by_the_tools_name(text):
     with pytest.raises(RequestError, match="the schema of the tool odd"):
-        text([ASK], [READ, Tool(name="odd", parameters={"properties": properties})])
+        text([ASK], [READ, Tool(name="odd", parameters={"properties": ["a"]})])
 
 
 def test_effort_becomes_one_of_the_models_three(text):

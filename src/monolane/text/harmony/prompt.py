@@ -1,100 +1,100 @@
-"""A Harmony prompt. The checkpoint's template writes it, from input that is brought into the shape it can take."""
+"""A Harmony prompt, as OpenAI's guide to the format and its `openai-harmony` renderer have it.
 
-import itertools
+The published template departs from them: it escapes a tool's result as JSON, shows nested parameters as `any[]`, has
+no place for a response format, and drops later system messages. So it writes only the system message, which holds the
+model's identity and the date.
+"""
+
 import json
-import reprlib
-import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from monolane.errors import RequestError, one_line
-from monolane.text.harmony.history import one_call_each
-from monolane.text.harmony.tokens import CHANNEL, END, MESSAGE, START
+from monolane.text.efforts import Efforts
+from monolane.text.harmony.tokens import CALL, CHANNEL, CONSTRAIN, END, MESSAGE, NAMESPACE, START
+from monolane.text.harmony.typescript import comment, compact_json, functions_namespace
+from monolane.text.history import Rules
 from monolane.text.messages import Message
 from monolane.text.parser import Thinking
+from monolane.text.tools import Tool
 
-# For each call, the template looks through all later messages. An agent's long history is rendered in slices of this
-# many, which keeps the time linear.
-SLICE_MESSAGES = 24
+RULES = Rules(several_calls=False, loose_result=False)  # so a result comes right after its call, and takes its name
+EFFORTS = Efforts(known=("low", "medium", "high"), other_words=False)  # the template would print any word
+FORMAT_NAME = "response_format_name"  # the template variable in which a request names its schema
 
-Apply = Callable[[list[Message], list[Any], Mapping[str, Any]], str]  # the template, with its generation prompt
-
-# The APIs' words, and the three that the model was trained on. It cannot go without reasoning.
-_EFFORTS = {
-    **dict.fromkeys(("none", "minimal", "low"), "low"),
-    "medium": "medium",
-    **dict.fromkeys(("high", "xhigh", "max"), "high"),
-}
-_EDGE = secrets.token_hex(16)  # a user's message that marks where a slice is cut out; random, so that no text spells it
+_ASSISTANT = f"{START}assistant"
 
 
-def harmony_prompt(
-    apply: Apply, chat: list[Message], tools: list[Any], variables: Mapping[str, Any], *, continued: bool
-) -> tuple[str, Thinking]:
-    """The prompt and where its end leaves the answer. It takes what is already checked and shielded."""
-    variables = _with_effort(variables)
-    tools = [_printable(tool) for tool in tools]
-    begun = _begun(chat[-1]) if continued else ""
-    history = one_call_each(chat[:-1] if continued else chat) or [{"role": "system", "content": ""}]
-    try:
-        text = "".join(_slices(apply, history, tools, variables))
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise RequestError(f"the chat template refused {_culprit(apply, tools)}: {one_line(error)}") from error
-    if begun:
-        text = f"{text[: text.rfind(START)]}{START}assistant{begun}"
-    header, opened, _ = text[text.rfind(START) :].partition(MESSAGE)
+def stand_in(tools: list[Any]) -> list[Any]:
+    """The system message says only whether there are tools, and the template fails on some valid schemas."""
+    return [Tool(name="any").for_template()] if tools else []
+
+
+def response_format(schema: dict[str, Any] | None, variables: Mapping[str, Any]) -> str:
+    """The section of the developer's message that shows the answer's schema, if there is one."""
+    if schema is None:
+        return ""
+    name = variables.get(FORMAT_NAME) or schema.get("title") or "response"
+    about = comment(str(schema.get("description", "")))
+    return f"# Response Formats\n\n## {name}\n\n{about}{compact_json(schema)}"
+
+
+def write(templated: str, chat: list[Message], tools: list[Any], form: str, begun: Message | None) -> str:
+    """`templated` is any prompt from the template, and `begun` a message to continue. All is checked and shielded."""
+    system = templated.partition(END)[0] + END
+    opening = chat[0]["content"] if chat and chat[0]["role"] == "system" else None
+    developer = _developer(opening or "", tools, form)
+    return "".join([system, developer, *_history(chat if opening is None else chat[1:]), _last(begun)])
+
+
+def thinking_at_end(prompt: str) -> Thinking:
+    header, opened, _ = prompt[prompt.rfind(START) :].partition(MESSAGE)
     if not opened:
-        return text, Thinking.POSSIBLE
-    return text, Thinking.OPEN if "analysis" in header else Thinking.OVER
+        return Thinking.POSSIBLE
+    return Thinking.OPEN if "analysis" in header else Thinking.OVER
 
 
-def _with_effort(variables: Mapping[str, Any]) -> Mapping[str, Any]:
-    others = dict(variables)
-    effort = others.pop("reasoning_effort", None)
-    if effort is None:
-        return others | {"reasoning_effort": "low"} if others.get("enable_thinking") is False else others
-    if not isinstance(effort, str) or effort not in _EFFORTS:
-        raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}, not {reprlib.repr(effort)}")
-    return others | {"reasoning_effort": _EFFORTS[effort]}
+def _developer(instructions: str, tools: list[Any], form: str) -> str:
+    sections = ["# Instructions", instructions] if instructions else []
+    if tools:
+        sections += ["# Tools", "## functions", functions_namespace([tool["function"] for tool in tools])]
+    if form:
+        sections.append(form)
+    content = "\n\n".join(sections)
+    return f"{START}developer{MESSAGE}{content}{END}" if sections else ""
 
 
-def _printable(tool: Any) -> Any:
-    """Beside `enum` or `oneOf`, the template prints a default only if it is text, and fails on a number or null."""
-    properties = tool["function"]["parameters"].get("properties")
-    for schema in properties.values() if isinstance(properties, dict) else ():
-        listed = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
-        if listed and not isinstance(schema.get("default", ""), str):
-            schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
-    return tool
-
-
-def _begun(message: Message) -> str:
-    """The message to continue, as the model would have written it. Without text, its reasoning is continued."""
-    thinking, content = message.get("thinking"), message["content"]
-    parts = [f"{CHANNEL}analysis{MESSAGE}{thinking}"] if thinking else []
-    parts += [f"{CHANNEL}final{MESSAGE}{content}"] if content.strip() else []
-    return f"{END}{START}assistant".join(parts)
-
-
-def _slices(apply: Apply, chat: list[Message], tools: list[Any], variables: Mapping[str, Any]) -> Iterator[str]:
-    """All that a slice must know of the rest is whether a final answer follows, which drops its reasoning."""
-    edge, answer = {"role": "user", "content": _EDGE}, {"role": "assistant", "content": ""}
-    answers = (index for index, each in enumerate(chat) if each["role"] == "assistant" and "tool_calls" not in each)
+def _history(chat: list[Message]) -> Iterator[str]:
+    """Reasoning stays only beside the calls that no final answer has followed yet."""
+    answers = (at for at, each in enumerate(chat) if each["role"] == "assistant" and "tool_calls" not in each)
     last_answer = max(answers, default=-1)
-    starts = [index for index, message in enumerate(chat) if message["role"] != "tool"]
-    for start, end in itertools.pairwise([*starts[::SLICE_MESSAGES], len(chat)]):
-        before = [edge] if start else []
-        after = [] if end == len(chat) else [edge, answer] if last_answer >= end else [edge]
-        text = apply([*before, *chat[start:end], *after], [] if start else tools, variables)
-        if before:
-            text = text.partition(_EDGE + END)[2]
-        yield text.partition(_EDGE)[0].rpartition(START)[0] if after else text
+    recipient = ""
+    for at, message in enumerate(chat):
+        role, content = message["role"], message["content"]
+        if role == "system":
+            yield _developer(content, [], "")
+        elif role == "user":
+            yield f"{START}user{MESSAGE}{content}{END}"
+        elif role == "tool":
+            yield f"{START}{recipient} to=assistant{CHANNEL}commentary{MESSAGE}{content}{END}"
+        elif "tool_calls" not in message:
+            yield _said("final", content) + END
+        else:
+            if at > last_answer and message.get("reasoning_content"):
+                yield _said("analysis", message["reasoning_content"]) + END
+            if content:
+                yield _said("commentary", content) + END
+            function = message["tool_calls"][0]["function"]
+            recipient, arguments = NAMESPACE + function["name"], json.dumps(function["arguments"], ensure_ascii=False)
+            yield f"{_ASSISTANT} to={recipient}{CHANNEL}commentary {CONSTRAIN}json{MESSAGE}{arguments}{CALL}"
 
 
-def _culprit(apply: Apply, tools: list[Any]) -> str:
-    for tool in tools:
-        try:
-            apply([{"role": "user", "content": "?"}], [tool], {})
-        except Exception:
-            return f"the schema of the tool {tool['function']['name']}"
-    return "the conversation"
+def _last(begun: Message | None) -> str:
+    """The start of the answer, as the model would have written it. Without text, the reasoning is continued."""
+    reasoning, content = (begun.get("reasoning_content"), begun["content"]) if begun else (None, "")
+    parts = [_said("analysis", reasoning)] if reasoning else []
+    parts += [_said("final", content)] if content.strip() else []
+    return END.join(parts) or _ASSISTANT
+
+
+def _said(channel: str, content: str) -> str:
+    return f"{_ASSISTANT}{CHANNEL}{channel}{MESSAGE}{content}"
