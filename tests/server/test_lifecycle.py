@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import anthropic
 import openai
@@ -31,6 +30,8 @@ from tests.support.serving import (
     Client,
     body_for,
     error_of,
+    fresh_text,
+    held_prefill,
     metric,
     text_of,
     wait_until,
@@ -40,30 +41,6 @@ both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stre
 
 LONG = 8000
 ENDLESS = " word" * LONG
-
-
-def fresh_text(words):
-    """Not in the prefix cache."""
-    return f"{time.monotonic_ns()} "[::-1] + "word " * words
-
-
-@contextmanager
-def held_prefill(pipeline):
-    """Stops the engine inside its next prefill until the block ends. Yields where each chunk starts."""
-    backend, gate, starts = pipeline.engine.backend, threading.Event(), []
-
-    def prefill(tokens, start, pages):
-        starts.append(start)
-        assert gate.wait(30)
-        type(backend).prefill(backend, tokens, start, pages)
-
-    backend.prefill = prefill
-    try:
-        yield starts
-    finally:
-        gate.set()
-        wait_until(lambda: not pipeline.engine.status().running and not pipeline.engine.status().waiting)
-        del backend.prefill
 
 
 def drop(client, connection):
@@ -281,3 +258,14 @@ def test_sigterm_ends_the_command_promptly_with_requests_open(scripted_folder):
             assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
+
+
+def test_many_answers_to_one_prompt_leave_the_queue_to_others_and_end_with_their_client(stage):
+    stage.say(ENDLESS)
+    connection = stage.client.send(CHAT, body_for(CHAT, max_tokens=LONG, n=100))
+    wait_until(lambda: stage.pipeline.engine.status().running == 8)
+    stage.say("Fine.")
+    assert text_of(CHAT, stage.client.ask(CHAT, body_for(CHAT))) == "Fine."
+    assert len(stage.prompts) == 9
+    drop(stage.client, connection)
+    assert_still_serves(stage)

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -86,8 +87,17 @@ class Client:
         )
 
 
+@dataclass(frozen=True)
+class Served:
+    server: Server
+    listener: socket.socket
+    thread: threading.Thread
+    client: Client
+
+
 @contextmanager
-def running(pipeline, port=0, **options):
+def served(pipeline, port=0, **options):
+    """Without a pipeline, the server stays as it is while a model loads."""
     options = ServerOptions(port=port, **options)
     with listen(options) as listener:
         server = Server(pipeline, options)
@@ -95,11 +105,41 @@ def running(pipeline, port=0, **options):
         client = Client(listener.getsockname()[1])
         thread.start()
         try:
-            yield client
+            yield Served(server, listener, thread, client)
         finally:
             server.should_exit = True
             thread.join(30)
             assert not thread.is_alive()
+
+
+@contextmanager
+def running(pipeline, port=0, **options):
+    with served(pipeline, port, **options) as serving:
+        yield serving.client
+
+
+def fresh_text(words):
+    """Not in the prefix cache."""
+    return f"{time.monotonic_ns()} "[::-1] + "word " * words
+
+
+@contextmanager
+def held_prefill(pipeline):
+    """Stops the engine inside its next prefill until the block ends. Yields where each chunk starts."""
+    backend, gate, starts = pipeline.engine.backend, threading.Event(), []
+
+    def prefill(tokens, start, pages):
+        starts.append(start)
+        assert gate.wait(30)
+        type(backend).prefill(backend, tokens, start, pages)
+
+    backend.prefill = prefill
+    try:
+        yield starts
+    finally:
+        gate.set()
+        wait_until(lambda: not pipeline.engine.status().running and not pipeline.engine.status().waiting)
+        del backend.prefill
 
 
 def text_of(route, answer):
@@ -137,7 +177,12 @@ def error_of(route, answer):
     return body["error"]["message"]
 
 
-def metric(client, name, headers=None, **labels):
+def samples(client, headers=None):
     families = text_string_to_metric_families(client.ask("/metrics", headers=headers).text)
-    samples = [sample for family in families for sample in family.samples if sample.name == f"monolane_{name}"]
-    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(client, name, headers=None, **labels):
+    """Our own names go without their prefix."""
+    name = name if name.startswith("vllm:") else f"monolane_{name}"
+    return sum(s.value for s in samples(client, headers) if s.name == name and labels.items() <= s.labels.items())

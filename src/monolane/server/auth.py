@@ -20,18 +20,16 @@ class RequireKey:
 
     def __init__(self, app: ASGIApp, key: str, open_paths: Set[str], count_refusal: Callable[[str], None]) -> None:
         self._app = app
-        self._key = key.strip().encode()
+        self._key = key
         self._open_paths = open_paths
         self._count_refusal = count_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_of(scope) not in self._open_paths:
-            offered = _offered_keys(scope)
-            if not any(compare_digest(key, self._key) for key in offered):
-                self._report(scope, "wrong" if offered else "missing")
-                await _REFUSAL.response(Request(scope))(scope, receive, send)
-                return
-        await self._app(scope, receive, send)
+        if scope["type"] != "http" or route_of(scope) in self._open_paths or has_key(scope, self._key):
+            await self._app(scope, receive, send)
+        else:
+            self._report(scope, "wrong" if _offered_keys(scope) else "missing")
+            await _REFUSAL.response(Request(scope))(scope, receive, send)
 
     def _report(self, scope: Scope, reason: str) -> None:
         """Never with the key, since a wrong one is often the right one for another service."""
@@ -39,6 +37,10 @@ class RequireKey:
         route, client = route_of(scope)[:200], (scope.get("client") or ["an unknown address"])[0]
         fields = {"route": route, "outcome": "refused", "status": 401, "reason": reason, "client": client}
         log.warning("%s refused: the key from %s is %s", route, client, reason, extra={"fields": fields})
+
+
+def has_key(scope: Scope, key: str) -> bool:
+    return any(compare_digest(offered, key.strip().encode()) for offered in _offered_keys(scope))
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:
