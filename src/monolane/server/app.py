@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from monolane.errors import MonolaneError
 from monolane.llm.pipeline import Pipeline
+from monolane.server import openapi, tokens
 from monolane.server.auth import RequireKey
 from monolane.server.context import ID_HEADERS, RequestContext, route_of
 from monolane.server.dialects import chat, completions, messages, responses
@@ -35,13 +36,13 @@ def create_app(pipeline: Pipeline, options: ServerOptions) -> FastAPI:
     """
     service = Service(pipeline, options.served_model_names)
     probes = _probes(service)
-    files = [Route(path, file, methods=["GET"]) for path, file in playground_files().items()]
+    files = [Route(path, file, methods=["GET"], include_in_schema=False) for path, file in playground_files().items()]
     open_paths = {route.path for route in probes + files} | ({"/metrics"} if options.open_metrics else set())
     app = FastAPI(
-        routes=[*_posts(service), *_facts(service), *probes, *files, markdown_route()],
+        routes=[*_posts(service), *_gets(service, options, open_paths), *probes, *files, markdown_route()],
         middleware=_middleware(service, options, open_paths),
         exception_handlers=dict.fromkeys((HTTPException, MonolaneError, ClientDisconnect, Exception), _refuse),
-        openapi_url=None,  # FastAPI's documentation pages load their scripts from elsewhere
+        openapi_url=None,  # FastAPI cannot see into these routes, and its pages load their scripts from elsewhere
     )
     app.state.service = service
     return app
@@ -84,10 +85,12 @@ def _posts(service: Service) -> list[Route]:
         generating("/v1/messages", messages.translate),
         generating("/v1/completions", completions.translate),
         query("/v1/messages/count_tokens", count_tokens),
+        query("/tokenize", partial(tokens.tokenize, pipeline)),
+        query("/detokenize", partial(tokens.detokenize, pipeline)),
     ]
 
 
-def _facts(service: Service) -> list[Route]:
+def _gets(service: Service, options: ServerOptions, open_paths: set[str]) -> list[Route]:
     names = service.model_names
     cards = {name: _model_card(service, name) for name in names}
     listing = {"object": "list", "data": [*cards.values()], "has_more": False}
@@ -108,6 +111,10 @@ def _facts(service: Service) -> list[Route]:
         Route("/v1/models/{name:path}", model),
         Route("/metrics", metrics),
         fixed("/version", lambda: {"version": version("monolane")}),
+        fixed("/tokenizer_info", partial(tokens.tokenizer_info, service.pipeline)),
+        fixed(
+            "/openapi.json", partial(openapi.description, options.root_path, open_paths if options.api_key else None)
+        ),
     ]
 
 
