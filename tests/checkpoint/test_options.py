@@ -80,6 +80,11 @@ def test_the_tokenizer_may_come_from_another_folder(opened, tmp_path):
     assert (opened(QWEN3, tokenizer=other).tokenizer_folder, opened(QWEN3).tokenizer_folder) == (other, tmp_path)
 
 
+def test_asking_for_fp8_of_a_checkpoint_in_fp8_changes_nothing(opened):
+    checkpoint = opened(QWEN3 | {"quantization_config": {"quant_method": "fp8"}})
+    assert describe(checkpoint.quantized("fp8")) == describe(checkpoint)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -6,6 +6,8 @@ import json
 import re
 import signal
 import threading
+import tomllib
+from pathlib import Path
 
 import pytest
 import typer.main
@@ -54,6 +56,8 @@ def answers(pipeline, monkeypatch):
 def test_every_option_of_the_library_is_a_flag(command):
     flags = {flag for parameter in typer.main.get_command(app).commands[command].params for flag in parameter.opts}
     options = {*inspect.signature(LLM).parameters, *(field.name for field in dataclasses.fields(SamplingParams))}
+    options -= {"n", "max_num_seqs"}  # these commands give one answer at a time
+    options -= {"enable_prefix_caching", "trust_remote_code", "enforce_eager"}  # only for programs written for vLLM
     wanted = options - {"model", "progress", "random_weights", "prefix_cache", "logprobs"} | {"no_prefix_cache"}
     assert {"--" + option.replace("_", "-") for option in wanted} <= flags
 
@@ -93,6 +97,19 @@ def test_template_kwargs_and_stop_strings_take_effect(answers):
     kwargs = ["--chat-template-kwargs", '{"enable_thinking": false}']
     assert run("generate", "any", "Hi", *kwargs, "--stop", "never", "--stop", " two").stdout == "one\n"
     assert prompts[0].endswith("<think>\n\n</think>\n\n")
+
+
+def test_the_models_template_and_defaults_can_be_replaced(pipeline, tmp_path):
+    (template := tmp_path / "short.jinja").write_text("{{ greeting }} {{ messages[0].content }}")
+    flags = ["--chat-template", template, "--default-chat-template-kwargs", '{"greeting": "one two"}', "--json"]
+    flags += ["--override-generation-config", '{"max_new_tokens": 3}', "--ignore-eos", "--max-model-len", "1k"]
+    stats = json.loads(run("generate", pipeline.checkpoint.folder, "three", *flags).stdout)["stats"]
+    assert (stats["prompt_tokens"], stats["generated_tokens"]) == (3, 3)
+
+
+def test_the_version_is_that_of_the_package():
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert run("--version").stdout == f"monolane {declared}\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,5 +1,6 @@
 """What only a process of its own can show."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -18,6 +19,12 @@ def test_help_imports_no_heavy_library():
     assert "monolane.cli.bench" in imported
     assert not imported & {"torch", "transformers", "fastapi", "numpy"}
     assert all(name in result.stdout for name in ("generate", "chat", "serve", "bench", "check"))
+
+
+def test_a_shell_completes_our_flags_and_not_those_that_only_pass():
+    typed = {"COMP_WORDS": "monolane serve m --enable-lora --max", "COMP_CWORD": "4"}
+    offered = subprocess.check_output(MONOLANE, env=os.environ | typed | {"_MONOLANE_COMPLETE": "complete_bash"})
+    assert sorted(offered.split()) == [b"--max-model-len", b"--max-num-seqs"]
 
 
 @pytest.fixture(scope="module")

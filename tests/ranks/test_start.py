@@ -40,7 +40,7 @@ def test_other_sizes_are_refused(size):
 
 
 @pytest.mark.parametrize(
-    "command", [["generate", "m", "Hi"], ["chat", "m"], ["serve", "m"], ["bench", "m"], ["check", "m"]]
+    "command", [["generate", "m", "Hi"], ["chat", "m"], ["serve", "m", "--port", "0"], ["bench", "m"], ["check", "m"]]
 )
 def test_every_command_takes_the_flag(command):
     result = CliRunner().invoke(app, [*command, "--tensor-parallel-size", "3"])

@@ -103,6 +103,8 @@ class Checkpoint:
         """The same checkpoint with every matrix but the embedding and the small gates quantised as it loads."""
         if kind not in get_args(Kind):
             raise MonolaneError(f"quantization must be one of {', '.join(get_args(Kind))}, not {kind!r}")
+        if kind == "fp8" and self.schemes and {scheme.kind for scheme in self.schemes.targets.values()} == {kind}:
+            return self  # in vLLM, the same word also names the format of a checkpoint that has it already
         if already := self.schemes.method if self.schemes else self.quantization:
             raise MonolaneError(f"{self.name} is already quantised ({already}): load it without quantization={kind}")
         return replace(self, quantization=kind)

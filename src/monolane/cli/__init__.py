@@ -1,12 +1,13 @@
 """The `monolane` command. Each subcommand imports torch only once it runs."""
 
 import functools
+import importlib.metadata
 import io
 import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -15,7 +16,7 @@ from monolane.cli.chat import chat
 from monolane.cli.check import check
 from monolane.cli.estimate import estimate
 from monolane.cli.generate import generate
-from monolane.cli.serve import serve
+from monolane.cli.serve import EPILOG, ServeCommand, serve
 from monolane.cli.terminal import complain
 from monolane.errors import MonolaneError
 
@@ -47,13 +48,28 @@ def _leave(cause: signal.Signals) -> NoReturn:
 
 app = typer.Typer(
     help="Runs a language model inside one persistent GPU kernel.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (generate, chat, serve, bench, check, estimate):
-    app.command()(_ending_cleanly(_command))
+    _register = app.command(cls=ServeCommand, epilog=EPILOG) if _command is serve else app.command()
+    _register(_ending_cleanly(_command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"monolane {importlib.metadata.version('monolane')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

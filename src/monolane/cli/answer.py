@@ -1,27 +1,12 @@
 """One answer on its way to the terminal, for `generate` and `chat`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from monolane.backends.protocol import BackendInfo, Token
-from monolane.cli.options import EngineFlags
 from monolane.cli.terminal import aside
-from monolane.llm.bars import bars
 from monolane.llm.events import Finished, Reasoning, Stats, Text, Tokens
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Turn
-
-
-@contextmanager
-def opened(model: str, engine: EngineFlags, *, prefix_cache: bool) -> Iterator[Pipeline]:
-    pipeline = Pipeline.open(model, engine.options(), prefix_cache=prefix_cache, progress=bars)
-    try:
-        yield pipeline
-    except Exception:  # but not Ctrl-C, which must not wait for the engine
-        pipeline.close()
-        raise
-    pipeline.close()
 
 
 def opening_messages(system: str | None) -> list[dict[str, str]]:

@@ -4,12 +4,14 @@ import contextlib
 import os
 import sys
 
+from monolane.cli.opening import opened
 from monolane.cli.options import (
+    AnswerFlags,
     EngineFlags,
+    ModelFlags,
     ModelName,
     NoPrefixCache,
     SamplingFlags,
-    StopFlags,
     SystemPrompt,
     TemplateKwargs,
     grouped,
@@ -25,22 +27,23 @@ _HINT = "Ctrl-C stops an answer, /clear starts afresh, /exit or Ctrl-D leaves. E
 def chat(
     model: ModelName,
     engine: EngineFlags,
+    source: ModelFlags,
     sampling: SamplingFlags,
-    stopping: StopFlags,
+    shape: AnswerFlags,
     system: SystemPrompt = None,
     template_kwargs: TemplateKwargs = None,
     no_prefix_cache: NoPrefixCache = False,
 ) -> None:
     """Hold a conversation, one message a line."""
-    params = stopping.params(sampling)
+    params = shape.params(sampling)
     kwargs = json_object("--chat-template-kwargs", template_kwargs)
     if sys.stdin is None:
         raise MonolaneError("standard input is closed, so there is nothing to answer")
 
-    from monolane.cli.answer import Answer, closing_line, opened, opening_messages
+    from monolane.cli.answer import Answer, closing_line, opening_messages
     from monolane.llm.request import Chat, Turn
 
-    with opened(model, engine, prefix_cache=not no_prefix_cache) as pipeline:
+    with opened(model, engine, source, prefix_cache=not no_prefix_cache) as pipeline:
         if sys.stdin.isatty():
             _enable_line_editing()
             aside.print(_HINT, style="dim")

@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
+from monolane.cli.opening import opened
 from monolane.cli.options import (
+    AnswerFlags,
     AsJson,
     EngineFlags,
+    ModelFlags,
     ModelName,
     NoPrefixCache,
     SamplingFlags,
-    StopFlags,
     SystemPrompt,
     TemplateKwargs,
     grouped,
@@ -27,8 +29,9 @@ def generate(
     model: ModelName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - to read it from standard input.")],
     engine: EngineFlags,
+    source: ModelFlags,
     sampling: SamplingFlags,
-    stopping: StopFlags,
+    shape: AnswerFlags,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     system: SystemPrompt = None,
     template_kwargs: TemplateKwargs = None,
@@ -41,18 +44,18 @@ def generate(
         raise MonolaneError("--system and --chat-template-kwargs need the chat template, which --raw leaves out")
     if logprobs is not None and not as_json:
         raise MonolaneError("--logprobs needs --json")
-    params = stopping.params(sampling, logprobs=logprobs)
+    params = shape.params(sampling, logprobs=logprobs)
     kwargs = json_object("--chat-template-kwargs", template_kwargs)
     text = _read_prompt(prompt, raw)
 
-    from monolane.cli.answer import Answer, closing_line, opened, opening_messages
+    from monolane.cli.answer import Answer, closing_line, opening_messages
     from monolane.llm.request import Chat, Completion, Turn
 
     messages = [*opening_messages(system), {"role": "user", "content": text}]
     turn = Turn(
         input=Completion(prompt=text) if raw else Chat(messages=messages, template_kwargs=kwargs), params=params
     )
-    with opened(model, engine, prefix_cache=not no_prefix_cache) as pipeline:
+    with opened(model, engine, source, prefix_cache=not no_prefix_cache) as pipeline:
         answer = Answer(shown=not as_json)
         finished = answer.receive(pipeline, turn)
         if as_json:

@@ -6,26 +6,47 @@ A command under `@grouped` takes a whole group as one parameter: `def serve(mode
 import functools
 import inspect
 import json
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from monolane.checkpoint.options import CheckpointOptions
 from monolane.errors import MonolaneError
 from monolane.sampling import SamplingParams
+from monolane.text.options import TextOptions
 
 if TYPE_CHECKING:
     from monolane.backends import BackendOptions
 
 
-def _panel(title: str) -> Callable[..., Any]:
+def whole_number(text: str) -> int:
+    """With vLLM's suffixes: 128k is 128,000, and 128K is 131,072. It raises a `ValueError`."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text.strip())):
+        return int(text)
+    digits, suffix = match.groups()
+    return int(Decimal(digits) * (1024 if suffix.isupper() else 1000) ** (1 + "kmgt".index(suffix.lower())))
+
+
+def _context_length(text: str) -> int | None:
+    try:
+        return None if text.lower() in ("auto", "-1") else whole_number(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number of tokens, such as 32768 or 128k, or auto") from None
+
+
+def panel(title: str) -> Callable[..., Any]:
     return lambda text, *names, **more: typer.Option(*names, help=text, rich_help_panel=title, **more)
 
 
-_engine = _panel("Engine")
-_sampling = _panel("Sampling")
-_stopping = _panel("Stopping")
+_engine = panel("Engine")
+_model = panel("Model")
+_sampling = panel("Sampling")
+_answer = panel("The answer")
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")]
 NoPrefixCache = Annotated[bool, _engine("Prefill every prompt anew, so runs repeat bit for bit.", "--no-prefix-cache")]
@@ -44,11 +65,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a l
 class EngineFlags:
     backend: Annotated[str, _engine("auto, cuda or hip (the kernel), torch, or sim (the kernel on the CPU).")] = "auto"
     dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = "auto"
-    max_model_len: Annotated[int | None, _engine("The most tokens in a prompt and its answer together.")] = None
+    max_model_len: Annotated[
+        int | None,
+        _engine("The most tokens in a prompt and its answer: 32768, 128k, auto.", metavar="N", parser=_context_length),
+    ] = None
     kv_cache_gb: Annotated[float | None, _engine("The size of the KV pool, on each GPU.")] = None
+    gpu_memory_utilization: Annotated[float | None, _engine("Or the share of each GPU's memory to take in all.")] = None
     quantization: Annotated[str | None, _engine("fp8 or int4: quantise 16-bit weights while they load.")] = None
     speculate: Annotated[str | None, _engine("off, or lookup: the same output, faster where it copies.")] = None
-    tensor_parallel_size: Annotated[int, _engine("1, 2, 4 or 8: shard the model over this many GPUs.")] = 1
+    tensor_parallel_size: Annotated[
+        int, _engine("1, 2, 4 or 8: shard the model over this many GPUs.", "--tensor-parallel-size", "-tp")
+    ] = 1
 
     def options(self, **defaults: Any) -> "BackendOptions":
         """A flag that is unset takes the command's default, or else the library's."""
@@ -57,11 +84,42 @@ class EngineFlags:
         return BackendOptions(**defaults | {name: value for name, value in asdict(self).items() if value is not None})
 
     def follow_under_torchrun(self) -> None:
-        """Only rank 0 returns, so that it alone runs the command."""
-        if self.tensor_parallel_size != 1:
+        """Only rank 0 returns, so that it alone runs the command. Elsewhere, torch is not imported yet."""
+        if self.tensor_parallel_size != 1 and "RANK" in os.environ:
             from monolane.backends import follow_under_torchrun
 
             follow_under_torchrun(self.options())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    revision: Annotated[str | None, _model("A branch, a tag or a commit on the Hub.")] = None
+    download_dir: Annotated[str | None, _model("In place of the Hub's usual cache.", metavar="FOLDER")] = None
+    tokenizer: Annotated[str | None, _model("Another tokenizer: a Hub name or a folder.", metavar="NAME")] = None
+    hf_overrides: Annotated[str | None, _model("Merged into config.json.", metavar="JSON")] = None
+    override_generation_config: Annotated[
+        str | None, _model('The defaults for sampling: {"temperature": 0.6}.', metavar="JSON")
+    ] = None
+    chat_template: Annotated[str | None, _model("A Jinja file, or the template itself.", metavar="FILE")] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, _model("For the chat template, where a request does not set them.", metavar="JSON")
+    ] = None
+
+    def checkpoint_options(self) -> CheckpointOptions:
+        return CheckpointOptions(
+            revision=self.revision,
+            download_dir=self.download_dir,
+            tokenizer=self.tokenizer,
+            hf_overrides=json_object("--hf-overrides", self.hf_overrides),
+            generation_overrides=json_object("--override-generation-config", self.override_generation_config),
+        )
+
+    def text_options(self) -> TextOptions:
+        """The template's file is read now, so that a bad one is found before a download, and replicas need no copy."""
+        return TextOptions(
+            chat_template=TextOptions(chat_template=self.chat_template).template_source(),
+            default_template_kwargs=json_object("--default-chat-template-kwargs", self.default_chat_template_kwargs),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,15 +143,23 @@ class SamplingFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StopFlags:
-    max_tokens: Annotated[int | None, _stopping("The longest answer. Unset, it may fill the context.")] = None
-    stop: Annotated[list[str] | None, _stopping("End the answer before this text. May be repeated.")] = None
-    stop_token_ids: Annotated[str | None, _stopping("End the answer at one of these.", metavar="ID,ID")] = None
-    ignore_eos: Annotated[bool, _stopping("Go on past the model's own end of text.", "--ignore-eos")] = False
+class AnswerFlags:
+    max_tokens: Annotated[int | None, _answer("The longest answer. Unset, it may fill the context.")] = None
+    min_tokens: Annotated[int, _answer("Do not end the answer before this many tokens.")] = 0
+    stop: Annotated[list[str] | None, _answer("End the answer before this text. May be repeated.")] = None
+    stop_token_ids: Annotated[str | None, _answer("End the answer at one of these.", metavar="ID,ID")] = None
+    ignore_eos: Annotated[bool, _answer("Go on past the model's own end of text.", "--ignore-eos")] = False
+    skip_special_tokens: Annotated[bool, _answer("Leave control tokens out of the text.")] = True
+    structured_outputs: Annotated[
+        str | None,
+        _answer('A json, regex, choice or grammar to obey: {"choice": ["a", "b"]}.', metavar="JSON"),
+    ] = None
 
     def params(self, sampling: SamplingFlags, **more: Any) -> SamplingParams:
         ids = None if self.stop_token_ids is None else integers("--stop-token-ids", self.stop_token_ids)
-        return sampling.params(**{**asdict(self), "stop": self.stop or None, "stop_token_ids": ids, **more})
+        structure = json_object("--structured-outputs", self.structured_outputs) or None
+        parsed = {"stop": self.stop or None, "stop_token_ids": ids, "structured_outputs": structure}
+        return sampling.params(**asdict(self) | parsed | more)
 
 
 def json_object(flag: str, text: str | None) -> dict[str, Any]:
