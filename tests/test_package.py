@@ -25,10 +25,10 @@ LAYERS = [
 ROOT = Path(monolane.__file__).parent
 
 
-def test_three_names_are_public():
+def test_four_names_are_public():
     exported = {}
     exec("from monolane import *", exported)
-    assert exported.keys() - {"__builtins__"} == {"LLM", "MonolaneError", "SamplingParams"}
+    assert exported.keys() - {"__builtins__"} == {"LLM", "MonolaneError", "SamplingParams", "StructuredOutputsParams"}
 
 
 def test_imports_point_down():

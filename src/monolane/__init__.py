@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from monolane.errors import MonolaneError
-from monolane.sampling import SamplingParams
+from monolane.sampling import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from monolane.llm import LLM
 
-__all__ = ["LLM", "MonolaneError", "SamplingParams"]
+__all__ = ["LLM", "MonolaneError", "SamplingParams", "StructuredOutputsParams"]
 
 
 def __getattr__(name: str) -> object:
