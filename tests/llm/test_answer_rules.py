@@ -36,6 +36,12 @@ def test_a_complete_structure_ends_the_answer_before_min_tokens(saying):
     assert (out.text, out.finish_reason) == ("yes", "stop")
 
 
+@pytest.mark.parametrize(("min_tokens", "text"), [(1, "one"), (2, "one, two"), (4, "one, two, three")])
+def test_a_stop_string_counts_only_after_min_tokens(saying, min_tokens, text):
+    out = saying("one, two, three, four").generate("x", SamplingParams(min_tokens=min_tokens, stop=","))
+    assert (out.text, out.stop_reason) == (text, ",")
+
+
 def test_special_tokens_are_kept_on_request(saying):
     assert saying("a<|fim_pad|>b").generate("x", SamplingParams(skip_special_tokens=False)).text == "a<|fim_pad|>b"
 

@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from monolane import LLM, MonolaneError, SamplingParams
+from monolane import LLM, MonolaneError, SamplingParams, StructuredOutputsParams
 from monolane.engine.engine import MAX_QUEUE
 from monolane.errors import BusyError
 from monolane.llm.request import Completion, Turn
-from monolane.sampling import StructuredOutputsParams
 from tests.llm.test_library import ENDLESS, HELLO, assert_idle
 from tests.support.scripted import dictate
 from tests.text.grammar import rig

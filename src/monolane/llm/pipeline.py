@@ -170,8 +170,9 @@ class Pipeline:
         if self.tokenizer is not None and len(self.tokenizer) < self.info.vocab:
             sampling = dataclasses.replace(sampling, vocab_limit=len(self.tokenizer))
         limits = [int(limit) for limit in (params.max_tokens, self.checkpoint.max_new_tokens) if limit is not None]
-        prompt = self._prompts.build(turn.input)
-        structure = self._structure(turn, prompt)
+        content = turn.content
+        prompt = self._prompts.build(turn.input, content.json_schema if content else None)
+        structure = self._structure(content, prompt)
         request = Request(
             prompt=prompt.ids,
             sampling=self._without_calls(sampling) if prompt.calls.forbidden else sampling,
@@ -201,10 +202,8 @@ class Pipeline:
             return sampling
         return dataclasses.replace(sampling, logit_bias={**sampling.logit_bias, token_id: BAN})
 
-    def _structure(self, turn: Turn, prompt: Prompt) -> Structure | None:
-        calls, content = prompt.calls, turn.params.structure
-        if turn.json_schema is not None:
-            content = StructuredOutputsParams(json=turn.json_schema)
+    def _structure(self, content: StructuredOutputsParams | None, prompt: Prompt) -> Structure | None:
+        calls = prompt.calls
         if content is None and not calls.required:
             return Structure(thinking=prompt.thinking) if calls.forbidden and self._harmony else None
         if self._grammars is None:
@@ -235,6 +234,7 @@ class Pipeline:
             tokenizer,
             self._parser(tokenizer, turn, prompt),
             params.stop_strings,
+            min_tokens=int(params.min_tokens),
             skip_special_tokens=params.skip_special_tokens,
         )
 

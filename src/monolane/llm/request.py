@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from monolane.errors import RequestError
-from monolane.sampling import SamplingParams, check_integer
+from monolane.sampling import SamplingParams, StructuredOutputsParams, check_integer
 from monolane.text.tools import Tool
 
 __all__ = ["Chat", "Completion", "Tool", "Turn"]
@@ -51,6 +51,11 @@ class Turn:
         check_integer("thinking_token_budget", self.thinking_token_budget, 0)
         if self.json_schema is not None and self.params.structure:
             raise RequestError("an answer can have a response format or structured_outputs, but not both")
+
+    @property
+    def content(self) -> StructuredOutputsParams | None:
+        """What the answer's text is held to, in whichever way that was asked for."""
+        return self.params.structure if self.json_schema is None else StructuredOutputsParams(json=self.json_schema)
 
     def samples(self) -> list["Turn"]:
         """One turn for each of the `params.n` answers. The pipeline starts only such turns."""

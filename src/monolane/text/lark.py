@@ -61,3 +61,15 @@ class Lark:
 
 def literal(text: str) -> str:
     return json.dumps(valid_text(text), ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
+
+
+def without(tag: str) -> str:
+    """A regular expression for any text that does not hold `tag`, whose first character occurs in it only once.
+
+    llguidance has `~` for this. But joined with a bound on the length, that makes it try every length at the tag's end.
+    """
+    first, *others = (f"\\x{{{ord(char):x}}}" for char in tag)
+    rest = ""  # what may follow a start of the tag: nothing, another character than its next, or more of it
+    for char in reversed(others):
+        rest = f"(?:[^{first}{char}][^{first}]*{f'|{char}{rest}' if rest else ''})?"
+    return f"/[^{first}]*(?:{first}{rest})*/"

@@ -28,7 +28,7 @@ _BOUND_SIGNS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMi
 _WIDEST_BOUND = 2**63 - 1024  # the last double below 2**63
 _FINEST_BOUND = 1e-18
 _EXACT_INTEGERS = 2**53
-_LONGEST = 2**31 - 1
+_ENDLESS_CHARS = 2**31 - 1  # no context holds so long a string
 
 
 def checked(what: str, schema: Any) -> dict[str, Any]:
@@ -149,8 +149,8 @@ def _narrow_bounds(part: dict[str, Any]) -> None:
             continue  # llguidance itself takes this for the largest 64-bit integer
         sign = _BOUND_SIGNS[key]
         part[key] = sign * _lowered(sign * part[key], exclusive=key.startswith("exclusive"))
-    if type(longest := part.get("maxLength")) is int:
-        part["maxLength"] = min(longest, _LONGEST)
+    if type(longest := part.get("maxLength")) is int and longest >= _ENDLESS_CHARS:
+        del part["maxLength"]
 
 
 def _lowered(bound: float, *, exclusive: bool) -> float:

@@ -63,7 +63,10 @@ def object_of(rng, depth):
 
 
 def root_of(rng):
-    return {**object_of(rng, 3), "$defs": {"shared": schema_of(rng, 1)}}
+    shared = schema_of(rng, 1)
+    if "#/$defs/shared" in json.dumps(shared):  # the validator needs a level of nesting between its rounds
+        shared = {"type": "array", "items": shared}
+    return {**object_of(rng, 3), "$defs": {"shared": shared}}
 
 
 def damage(rng, node):
@@ -93,7 +96,15 @@ def test_what_the_masks_allow_satisfies_a_random_schema(qwen, form):
             grammars(qwen).check(structure := structure_of(schema, form))
         except RequestError:
             continue
-        if parts := wander(qwen, structure, seed, 150, closers):
+        try:
+            parts = wander(qwen, structure, seed, 150, closers)
+        except RequestError as error:
+            if "allows no text" not in str(error):  # such as a string of no characters that must hold a digit
+                raise
+            continue
+        if isinstance(form, QwenXml):  # where oneOf is documented to mean anyOf
+            schema = json.loads(json.dumps(schema).replace("oneOf", "anyOf"))
+        if parts:
             assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(parts[-1].text)), (seed, parts)
             answered += 1
     assert answered > COUNT / 3

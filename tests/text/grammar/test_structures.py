@@ -8,6 +8,7 @@ import pytest
 from monolane.errors import RequestError
 from monolane.text.grammar.structure import Structure
 from monolane.text.hermes import Hermes
+from monolane.text.lark import without
 from monolane.text.parser import Thinking
 from monolane.text.parts import CallArguments, CallStarted, Text
 from monolane.text.qwen_xml import QwenXml
@@ -108,7 +109,7 @@ def test_white_space_may_indent_but_not_run_on(qwen):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"$ref": "#"}, "schema cannot be followed: \\w+$"),
+        ({"$ref": "#"}, "schema cannot be followed: a part of it allows no text at all$"),
         ({"oneOf": [{"type": "object"}, {"required": ["a"]}]}, "oneOf constraints are not supported$"),
         ({"const": float("nan")}, "JSON data"),
         ([], "must be a JSON schema"),
@@ -181,6 +182,11 @@ def test_each_of_2000_tools_is_held_to_its_own_schema(qwen, form):
 def test_the_limits_of_a_languages_types_are_bounds_like_any_other(qwen, bounds, inside, outside):
     structure = held_to(json={"type": "integer", **bounds})
     assert [accepts(qwen, json.dumps(value), structure) for value in (inside, outside)] == [True, False]
+
+
+@pytest.mark.parametrize("text", ["", "a<", "<</a <\n/b></ab", "</ab>", "x<</ab>y", "</a</ab>"])
+def test_the_expression_for_text_without_a_tag_agrees_with_a_search(qwen, text):
+    assert accepts(qwen, text, held_to(grammar=f"start: {without('</ab>')}")) == ("</ab>" not in text)
 
 
 def test_data_that_looks_like_a_bound_is_left_alone(qwen):

@@ -29,7 +29,10 @@ _INTERNALS = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| (?s:.*)|<non-verbose/>|<backtrace>(?s:.*)"
     r"|\. Enable '\w+' option.*"
 )
-_TOO_MANY_SYMBOLS = "grammar.symbols.len()"  # in the text of an assertion
+_CAUSES = {  # for messages that would mean nothing to the user
+    "grammar.symbols.len()": "it has too many parts",
+    "NoExtension": "a part of it allows no text at all",
+}
 _TAIL_BYTES = 4 * MAX_NAME_CHARS + 256  # the longest name, what precedes it, and one more token
 
 
@@ -80,7 +83,8 @@ class Matcher:
         # A matcher in error allows EOS, which would pass a broken answer off as a whole one.
         if self._matcher.is_error():
             cause = _INTERNALS.sub("", self._matcher.get_error())
-            raise RequestError(f"{what}: {'it has too many parts' if _TOO_MANY_SYMBOLS in cause else cause}")
+            cause = next((plain for sign, plain in _CAUSES.items() if sign in cause), cause)
+            raise RequestError(f"{what}: {cause}")
 
 
 def _naming(structure: Structure) -> re.Pattern[str]:
