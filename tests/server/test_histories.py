@@ -5,6 +5,7 @@ import json
 import pytest
 
 from monolane.server.dialects import chat, messages, responses
+from monolane.server.dialects.parts import Part
 from tests.support.serving import CHAT, MESSAGES, RESPONSES, body_for, error_of
 
 USER = {"role": "user", "content": "Go."}
@@ -101,6 +102,12 @@ def test_a_system_message_can_last_for_one_turn_or_change_the_effort(stage):
     read = chat_of(stage, messages, {"messages": history, "output_config": {"effort": "high"}})
     assert [message["content"] for message in read.messages] == ["Go.", "Done.", "Go.", "new"]
     assert read.template_kwargs["reasoning_effort"] == "low"
+
+
+def test_arguments_that_only_begin_as_json_are_not_passed_off_as_whole():
+    call = Part(0, "call", "id", "write", ['{"path": "a.py" junk'])
+    assert call.arguments == {"invalid_arguments": '{"path": "a.py" junk'}
+    assert Part(0, "call", "id", "write", ['{"path": "a.py", "text": "hal'], cut_off=True).arguments == {"path": "a.py"}
 
 
 def test_only_the_allowed_tools_can_be_called(stage):

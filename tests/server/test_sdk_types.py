@@ -55,7 +55,7 @@ PASSING = {
     """,
     "The docs name them as hints. Reasoning comes in full, and a schema for the answer always holds": """
         *.strict *.budget_tokens output_config.task_budget[* thinking[*].display reasoning.summary
-        reasoning.generate_summary response_format[json_schema].json_schema.name text.format[json_schema].name
+        reasoning.generate_summary
     """,
     "Hosted tools and their calls are left out": """
         *tools[web_search*]* *tools[web_fetch_*]* *tools[file_search]* *tools[code_execution_*]* *tools[mcp]*

@@ -77,7 +77,7 @@ def _chat(body: Request) -> Chat:
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
         continue_final_message=continued,
-        template_kwargs=body.template_kwargs(body.reasoning_effort, verbosity=body.verbosity),
+        template_kwargs=body.template_kwargs(body.reasoning_effort, body.response_format, verbosity=body.verbosity),
     )
 
 

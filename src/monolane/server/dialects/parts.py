@@ -29,7 +29,7 @@ class Part:
     def arguments(self) -> Json:
         """A call's arguments. Of a call that was cut off, those that are complete."""
         try:
-            arguments = from_json(self.text, allow_partial=True, allow_inf_nan=False)
+            arguments = from_json(self.text, allow_partial=self.cut_off, allow_inf_nan=False)
         except ValueError:  # no arguments at all would run the tool on its defaults, and hide the model's mistake
             return {INVALID_ARGUMENTS: self.text} if self.text else {}
         return arguments if isinstance(arguments, dict) else {}

@@ -63,7 +63,7 @@ def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
         tools=tools,
         tool_choice=choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        template_kwargs=body.template_kwargs(body.reasoning.effort, verbosity=body.text.verbosity),
+        template_kwargs=body.template_kwargs(body.reasoning.effort, body.text.format, verbosity=body.text.verbosity),
     )
     top = body.top_logprobs if body.top_logprobs or "message.output_text.logprobs" in body.include else None
     turn = body.turn(chat, formats={"text.format": body.text.format}, logprobs=top)

@@ -17,6 +17,7 @@ _NAMED_FORMATS = {"json": _ANY_OBJECT, "text": None}
 
 class _Schema(Shape):
     schema_: Json | None = Field(default=None, alias="schema")
+    name: str | None = None
     description: str | None = None
 
     def described(self) -> Json | None:
@@ -33,6 +34,10 @@ class Format(_Schema):
 
     type: str
     json_schema: _Schema | None = None
+
+    @property
+    def schema_name(self) -> str | None:
+        return self.json_schema.name if self.json_schema else self.name
 
     def schema_of(self, field: str) -> Json | None:
         schema = self.json_schema.described() if self.json_schema else self.described()

@@ -7,6 +7,8 @@ from pydantic import AliasChoices, AliasPath, BeforeValidator, Field
 from monolane.server.dialects.body import Shape, Typed
 from monolane.server.dialects.fields import Body
 from monolane.server.dialects.protocol import Json
+from monolane.server.dialects.structure import Format
+from monolane.text.harmony.prompt import FORMAT_NAME
 
 T = TypeVar("T")
 
@@ -68,10 +70,10 @@ class ChatBody(Body):
         budget = _first(self.thinking_token_budget, self.reasoning.max_tokens)
         return None if budget == -1 else budget
 
-    def template_kwargs(self, effort: str | None, **defaults: object) -> Json:
+    def template_kwargs(self, effort: str | None, form: Format | None = None, **defaults: object) -> Json:
         """The options in the words of chat templates. `chat_template_kwargs` wins over them.
 
-        `effort` is the one under the API's own name. `defaults` are what the API implies where no option here is set.
+        `effort` and `form` are those under the API's own names. `defaults` hold where no option here is set.
         """
         effort = _first(effort, self.reasoning_effort, self.reasoning.effort, self.think.effort)
         by_type = self.thinking.type != "disabled" if self.thinking else None
@@ -80,6 +82,7 @@ class ChatBody(Body):
             "reasoning_effort": effort,
             "enable_thinking": False if effort == "none" else thinks,
             "preserve_thinking": _first(self.preserve_thinking, _PRESERVES_THINKING.get(self.reasoning.context)),
+            FORMAT_NAME: form.schema_name if form else None,
         }
         implied = {name: value for name, value in [*defaults.items(), *asked.items()] if value is not None}
         return implied | self.chat_template_kwargs
