@@ -130,6 +130,7 @@ def test_standard_input_loses_its_mark_and_carriage_returns(answers, encoding):
         (["generate", "{}", "Hi", "--backend", "tpu"], None, "backend"),
         (["generate", "{}", "Hi", "--logit-bias", '{"a": 1}'], None, "token ids"),
         (["generate", "{}", "Hi", "--raw", "--system", "x"], None, "--raw"),
+        (["generate", "{}", "Hi", "--raw", "--chat-template", "{{ x }}"], None, "--raw"),
         (["chat", "{}", "--chat-template-kwargs", "[]"], None, "JSON object"),
         (["bench", "{}", "--context", "8k"], None, "--context"),
         (["bench", "{}", "--context", "0"], None, "at least 1"),

@@ -79,6 +79,7 @@ def test_a_file_of_comments_sets_nothing(asked, configured):
         ("config: other.yaml", "unknown key 'config'"),
         ("port: 1\nhost: h\nport: 2", "sets port twice, at lines 1 and 3"),
         ("port: 1\nhf-overrides:\n\ta: 1", "not valid YAML at line 3"),
+        ("port:\xa01\nhost: h", "no-break spaces"),
         ("port:1", "must be one YAML mapping"),
         ("port: 1\n---\nport: 2", "must be one YAML mapping"),
         ("port: [1, 2]", "takes one value"),

@@ -29,16 +29,18 @@ def read_config(name: str) -> dict[str, Any]:
         raise MonolaneError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_CONFIG_BYTES:
         raise MonolaneError(f"{name} is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
+    # Text that was copied from a web page may have these where YAML needs a space.
+    hint = " (it has no-break spaces, which YAML does not take for spaces)" if "\xa0".encode() in data else ""
     try:
         documents = [node for node in yaml.compose_all(data, _Loader) if node.tag != _NULL]
         if not documents:
             return {}
         if len(documents) > 1 or not isinstance(documents[0], yaml.MappingNode):
-            raise MonolaneError(f"{name} must be one YAML mapping, with lines such as `max-model-len: 32768`")
+            raise MonolaneError(f"{name} must be one YAML mapping, with lines such as `max-model-len: 32768`{hint}")
         return _settings(documents[0], name)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MonolaneError(f"{name} is not valid YAML{line}: {error.problem}") from None
+        raise MonolaneError(f"{name} is not valid YAML{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise MonolaneError(f"{name} is not valid YAML in UTF-8: {one_line(error)}") from None
 

@@ -40,8 +40,9 @@ def generate(
     no_prefix_cache: NoPrefixCache = False,
 ) -> None:
     """Stream the answer to one prompt."""
-    if raw and (system is not None or template_kwargs is not None):
-        raise MonolaneError("--system and --chat-template-kwargs need the chat template, which --raw leaves out")
+    for_template = (system, template_kwargs, source.chat_template, source.default_chat_template_kwargs)
+    if raw and any(each is not None for each in for_template):
+        raise MonolaneError("--system and the chat template's flags need that template, which --raw leaves out")
     if logprobs is not None and not as_json:
         raise MonolaneError("--logprobs needs --json")
     params = shape.params(sampling, logprobs=logprobs)

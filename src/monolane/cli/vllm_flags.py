@@ -56,7 +56,8 @@ LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 UNNEEDED = (
     _rule(
         "tool calls and reasoning are always parsed, in the format of the model's chat template",
-        "enable-auto-tool-choice, tool-call-parser NAME, reasoning-parser NAME, enable-reasoning",
+        """enable-auto-tool-choice, tool-call-parser NAME, reasoning-parser NAME, reasoning-config JSON,
+        enable-reasoning""",
     ),
     _rule("a checkpoint's own code is never run", "trust-remote-code, code-revision REVISION"),
     _rule(
