@@ -7,7 +7,7 @@ import monolane
 
 # A part imports only from its own row and those below.
 LAYERS = [
-    {"__init__", "__main__"},
+    {"__init__", "__main__", "ray_serve"},
     {"cli"},
     {"estimate", "replicas"},
     {"bench"},
@@ -48,4 +48,4 @@ def test_only_the_replicas_know_of_ray():
         for path in ROOT.rglob("*.py")
         if re.search(r"^\s*(from|import) ray\b", path.read_text(), re.MULTILINE)
     }
-    assert users == {"replicas"}
+    assert users == {"replicas", "ray_serve.py"}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Serve's default is 5. This is above a replica's own queue, so that a full one answers 429 as a lone server does.
 _MAX_REQUESTS = 1024
+_MAX_INGRESS_REQUESTS = 16_384  # not by the number of replicas, which Serve's config may change
 _GRACE_S = 2  # for a replica to close its pipeline, and then for the ingress to send its last error events
 
 # The server logs each request itself.
@@ -42,10 +43,11 @@ def application(
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=_MAX_REQUESTS * replicas.count,
+        max_ongoing_requests=_MAX_INGRESS_REQUESTS,
         max_queued_requests=_MAX_REQUESTS,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=options.shutdown_timeout_s + 2 * _GRACE_S,
         logging_config=QUIET,
     )
-    return ingress.bind(model.bind(open_pipeline, options), options)
+    app: serve.Application = ingress.bind(model.bind(open_pipeline, options), options)
+    return app

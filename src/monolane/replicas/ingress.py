@@ -8,7 +8,6 @@ import asyncio
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from secrets import compare_digest
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
@@ -25,10 +24,10 @@ from monolane.errors import one_line
 from monolane.replicas.affinity import fingerprints
 from monolane.replicas.cluster import keep_replica_on_loopback
 from monolane.replicas.reply import Reply
-from monolane.server.auth import _offered_keys
+from monolane.server.auth import has_key
 from monolane.server.context import route_under
 from monolane.server.failures import Failure
-from monolane.server.logs import logs_to_stderr
+from monolane.server.logs import logs_to_stderr, request_id
 from monolane.server.options import MAX_BODY_BYTES, MAX_UPLOAD_S, ServerOptions
 
 log = logging.getLogger(__name__)
@@ -75,6 +74,7 @@ class Ingress:
         route = route_under(self._options.root_path, request.scope)
         scope = {key: request.scope[key] for key in _SCOPE_KEYS}
         reply = Reply(request, route, send)
+        request_id.set(request.headers.get("x-request-id", "")[:200])  # Serve's proxy adds one if the client did not
         if route == "/live":
             await JSONResponse({"status": "ok"})(scope, request.receive, send)
         elif self._stopping:
@@ -98,7 +98,7 @@ class Ingress:
 
     def _has_key(self, scope: Scope) -> bool:
         key = self._options.api_key
-        return key is None or any(compare_digest(offered, key.strip().encode()) for offered in _offered_keys(scope))
+        return key is None or has_key(scope, key)
 
     async def _call(self, scope: Scope, body: bytes, prints: list[bytes], reply: Reply) -> None:
         call: Any = self._stream.remote(scope, body, prints=prints)

@@ -8,7 +8,7 @@ from monolane.errors import MonolaneError
 @dataclass(frozen=True, kw_only=True)
 class ReplicaOptions:
     count: int = 1
-    gpus: int = 1  # for each replica; taken as 0 on a local Ray that finds none
+    gpus: int = 1  # for each replica; taken as 0 if Ray has none at all
     ray_address: str | None = None  # of a cluster to join; without one, a local Ray is started
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ def serve(open_pipeline: Callable[[], "Pipeline"], options: ServerOptions, repli
     ):
         # Ray's own handler prints a stack trace, and aborts the process three seconds later.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        _deploy(open_pipeline, options, _fitted(replicas), undo)
+        _deploy(open_pipeline, options, fit_to_cluster(replicas), undo)
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"http://{host}:{options.port}"
         log.info("Serving with %d replicas at %s", replicas.count, url, extra={"fields": {"url": url}})
@@ -46,16 +46,21 @@ def serve(open_pipeline: Callable[[], "Pipeline"], options: ServerOptions, repli
             signal.pause()
 
 
-def _fitted(replicas: ReplicaOptions) -> ReplicaOptions:
-    """A cluster may yet grow, but on this machine a replica without its GPUs would wait for ever."""
+def fit_to_cluster(replicas: ReplicaOptions) -> ReplicaOptions:
+    """Serve waits for a replica's GPUs for ever, which is right only where more nodes may come."""
     import ray
 
     found, needed = int(ray.cluster_resources().get("GPU", 0)), replicas.count * replicas.gpus
-    if replicas.ray_address is not None or found >= needed:
+    if found >= needed:
         return replicas
-    if found:
-        raise MonolaneError(f"{replicas.count} replicas need {needed} GPUs, but this machine has {found}")
-    return replace(replicas, gpus=0)
+    if not found:
+        log.warning("Ray has no GPU, so the replicas run on the CPU")
+        return replace(replicas, gpus=0)
+    shortage = f"{replicas.count} replicas need {needed} GPUs, but Ray has {found}"
+    if replicas.ray_address is None:
+        raise MonolaneError(shortage)
+    log.warning("%s; the rest wait for more nodes", shortage)
+    return replicas
 
 
 def _deploy(
@@ -74,7 +79,9 @@ def _deploy(
     try:
         ingress = serve.run(application(open_pipeline, options, replicas), name=APPLICATION_NAME)
     except RuntimeError as error:
-        raise MonolaneError(_cause(str(error))) from None
+        status = serve.status().applications.get(APPLICATION_NAME)
+        reports = [deployment.message for deployment in status.deployments.values()] if status else []
+        raise MonolaneError(_cause("\n".join([str(error), *reports]))) from None
     undo.callback(lambda: ingress.drain.remote().result())
 
 
