@@ -239,6 +239,7 @@ def test_connections_send_small_chunks_without_delay():
         assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_command_promptly_with_requests_open(scripted_folder):
     command = [sys.executable, "-m", "monolane", "serve", scripted_folder, "--port", "0", "--backend", "torch"]
     with subprocess.Popen([*command, "--api-key", "k"], stderr=subprocess.PIPE, text=True) as process:

@@ -4,16 +4,19 @@ import http.client
 import json
 import logging
 import socket
+import sys
 import threading
 import time
 import tracemalloc
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from monolane.server import answering, connections, feed, service, spool, wire
 from monolane.server.dialects import completions
+from monolane.text.grammar import compiler
+from tests.support.scripted import open_scripted
 from tests.support.serving import (
     CHAT,
     COMPLETIONS,
@@ -26,6 +29,8 @@ from tests.support.serving import (
     text_of,
     wait_until,
 )
+from tests.text.grammar.rig import ENDLESS
+from tests.text.grammar.test_workers import children
 
 SCORES = {"echo": True, "logprobs": 20}
 
@@ -41,6 +46,8 @@ def is_closed(connection):
             pass
     except ConnectionResetError:
         pass
+    except TimeoutError:
+        return False
     return True
 
 
@@ -249,6 +256,25 @@ def test_a_request_whose_grammar_still_compiles_is_cancelled(stage, monkeypatch,
         assert cancelled.wait(30)
     for connection in requests:
         connection.close()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_processes_that_compile_for_dropped_requests_end(scripted_folder, monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_STEP_S", 600)  # so that only the clients' leaving can end them
+    monkeypatch.setattr(compiler, "_QUICK_S", 600)
+    with closing(open_scripted(scripted_folder, lambda prompt: "Fine.")) as pipeline, running(pipeline) as client:
+        too_many = {"patternProperties": {f"^x{i}_.*$": {} for i in range(1500)}}
+        assert client.ask(CHAT, body_for(CHAT, structured_outputs={"json": too_many})).status == 400
+        fork_server = pipeline._grammars._server.process.pid
+        wait_until(lambda: not children(fork_server))
+        requests = [client.send(CHAT, body_for(CHAT, structured_outputs={"json": ENDLESS})) for _ in range(8)]
+        wait_until(lambda: len(children(fork_server)) == 8)
+        assert text_of(CHAT, client.ask(CHAT, body_for(CHAT))) == "Fine."
+        for connection in requests:
+            connection.close()
+        wait_until(lambda: not children(fork_server))
+        assert metric(client, "requests_total", outcome="cancelled") == 8
 
 
 def test_a_stream_whose_text_is_held_back_is_pinged(stage, monkeypatch):

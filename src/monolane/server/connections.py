@@ -24,7 +24,7 @@ KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that none 
 UNSENT_S = 2 * MAX_UNREAD_S  # the request was cancelled halfway through this, and its error may still be read
 MAX_CONNECTIONS = 4096
 
-_SPARE_FILES = 256  # for the model's files, other processes and large replies
+_SPARE_FILES = 1024  # for the model's files, and for each request's grammar and spooled reply
 _MOMENT_S = 0.25  # a connection that has been idle for less may have a request on its way
 _RETRY_S = 0.05
 _WARN_AGAIN_S = 60

@@ -18,7 +18,7 @@ _USABLE_ID = re.compile(rb"[!-~]{1,200}")  # one word of ASCII, since it goes in
 
 def route_of(scope: Scope) -> str:
     """The request's path without the root path."""
-    return _below(scope.get("root_path", ""), scope["path"])
+    return _below(scope.get("root_path", "").rstrip("/"), scope["path"])
 
 
 def route_under(root_path: str, scope: Scope) -> str:

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from monolane.engine.engine import MAX_QUEUE
 from monolane.errors import BusyError, MonolaneError
 from monolane.llm.pipeline import Pipeline
-from monolane.server.failures import StuckError
+from monolane.server.failures import StoppingError, StuckError
 from monolane.server.feed import Feed
 from monolane.server.metrics import Metrics
 from monolane.server.workers import Workers
 
 STUCK_S = 120  # far above a prefill chunk, a pass, or the tokenising of the largest body
 
-# The engine's thread has one pass, some 0.6 ms, to compute a grammar's mask. Python's default would let the event loop
+# The engine's thread has one pass, some 0.6 ms, to pass a grammar's mask on. Python's default would let the event loop
 # or a template keep the GIL from it for 5 ms.
 _SWITCH_INTERVAL_S = 0.0001
 
@@ -84,7 +84,8 @@ class Service:
             feed.interrupt(cause)
 
     def close(self, *, wait: bool = False) -> None:
-        """Ends the threads and undoes the tuning. The pipeline stays the caller's to close."""
+        """Refuses new requests, ends the threads and undoes the tuning. The pipeline stays the caller's to close."""
+        self._refusal = self._refusal or StoppingError("the server is shutting down")
         if self._usual_interval_s is not None:
             gc.unfreeze()
             sys.setswitchinterval(self._usual_interval_s)
