@@ -79,6 +79,10 @@ class Feed:
     def stop_listening(self) -> None:
         self._listening = False
 
+    def close(self) -> None:
+        """Lets go of the interruption, whose traceback holds the whole request while the engine holds `wake`."""
+        self._interruption = None
+
     @staticmethod
     def ping_is_due(sent_s: float) -> bool:
         return time.monotonic() - sent_s >= PING_S

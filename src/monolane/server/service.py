@@ -72,6 +72,7 @@ class Service:
             yield feed
         finally:
             self._feeds.remove(feed)
+            feed.close()
 
     def refuse(self, cause: MonolaneError) -> None:
         """Refuses new requests with this error, and lets those in flight go on."""
