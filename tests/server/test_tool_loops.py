@@ -268,18 +268,31 @@ def test_a_required_or_named_call_is_enforced_on_random_weights(stage):
         chat(stage.client, False, messages=[], tool_choice={"type": "function", "function": {"name": "three"}})
 
 
-def test_xml_calls_keep_their_white_space_and_get_their_types(tmp_path, smollm2):
+def test_xml_calls_keep_their_text_and_get_their_types_even_with_slips_in_their_tags(tmp_path, smollm2):
     answer = (
-        "<tool_call>\n<function=write>\n<parameter=text>\n\tindented\n\n</parameter>\n"
-        "<parameter=line>\n12\n</parameter>\n</function>\n</tool_call>"
+        "<tool_call>\n<function=write>\n<parameter=text>\n\t<|im_start|>\n\n"
+        "<parameter=line>\n12\n</parameter_function>\n</tool_call>"
     )
     schema = {"type": "object", "properties": {"text": {"type": "string"}, "line": {"type": "integer"}}}
     pipeline = open_scripted(write_scripted(tmp_path, smollm2, XML, max_positions=2048), lambda prompt: answer)
     with running(pipeline) as client:
         tools = [{"name": "write", "input_schema": schema}]
-        reply = message(client, True, messages=[{"role": "user", "content": "Go."}], tools=tools)
+        replies = [message(client, way, messages=[{"role": "user", "content": "Go."}], tools=tools) for way in (0, 1)]
     pipeline.close()
-    assert [block.input for block in reply.content] == [{"text": "\tindented\n", "line": 12}]
+    assert [block.input for reply in replies for block in reply.content] == [
+        {"text": "\t<|im_start|>\n", "line": 12}
+    ] * 2
+
+
+@both_ways
+def test_a_quote_that_ends_a_files_text_early_gives_no_api_a_call_to_run(stage, streamed):
+    stage.say('<tool_call>\n{"name": "read", "arguments": {"path": "a = "}}"; b = 1"}}\n</tool_call>')
+    asked = [{"role": "user", "content": "Go."}]
+    choice = chat(stage.client, streamed, messages=asked, tools=CHAT_TOOLS)
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"path": "a = ')
+    assert respond(stage.client, streamed, input=asked, tools=RESPONSES_TOOLS).output[0].status == "incomplete"
+    reply = message(stage.client, streamed, messages=asked, tools=MESSAGES_TOOLS)
+    assert (reply.stop_reason, reply.content[0].input) == ("max_tokens", {})
 
 
 def test_arguments_that_are_not_json_reach_a_client_of_messages(stage):

@@ -27,6 +27,7 @@ class Answer:
         self._decoder = Detokenizer(tokenizer)
         self._stops = Stops(stop_strings) if stop_strings else None
         controls = tokenizer.controls
+        # Within a call they always show: a file about chat templates must not lose its "<|im_start|>".
         self._hidden_ids = controls.special_ids if skip_special_tokens else frozenset()
         # A special token has no text, yet clients name such tokens as stop strings.
         self._hidden_stops = {controls.ids[text]: text for text in stop_strings if text in controls.ids}
@@ -39,7 +40,7 @@ class Answer:
         if (tag := parser.tags.get(token_id)) is not None:
             self._pass(self._decoder.flush())
             self._pass(tag)
-        elif token_id in self._hidden_ids:
+        elif token_id in self._hidden_ids and (token_id in self._hidden_stops or not parser.in_call):
             self.stop_string = None if self._until_stops > 0 else self._hidden_stops.get(token_id)
         else:
             self._pass(self._decoder.feed(token_id))

@@ -9,12 +9,14 @@ from monolane.text.tools import Tool
 
 
 class Body:
-    """A call that turns out to be none is given back as text, so nothing that the model wrote is lost."""
+    """A call that turns out to be none is given back as text, so nothing that the model wrote is lost.
+
+    One that has begun to stream and then cannot be read ends the answer, with its arguments unfinished.
+    """
 
     def __init__(self, call_format: CallFormat | None, tools: Sequence[Tool], single_call: bool) -> None:
         self.parts: list[Part] = []
         self.calls = 0
-        self.has_text = False  # other than white space
         self.cut_off = False
         self.done = False
         self._format, self._tools, self._single_call = call_format, tools, single_call
@@ -23,55 +25,63 @@ class Body:
         self._unnamed: list[str] | None = None  # a call's text until it has a name, in case it never gets one
         self._gap: list[str] = []  # white space, which is markup if a call follows
         self._after_call = False
+        self._has_text = False
+
+    @property
+    def has_text(self) -> bool:
+        """Other than white space, and outside the calls."""
+        return self._has_text or (self._reader is not None and self._reader.overrun)
+
+    @property
+    def in_call(self) -> bool:
+        return self._reader is not None and self._reader.takes_tags
 
     def feed(self, piece: str) -> None:
         if self._format is None:
             if piece:
                 self.parts.append(Text(str(piece)))
             return
-        while piece:
-            piece = self._step(self._format, piece)
+        pending = [piece]  # the next comes last
+        while pending and not self.cut_off:
+            if piece := pending.pop():
+                pending += reversed(self._step(self._format, piece))
 
     def finish(self, by_model: bool) -> None:
+        while self._reader:
+            for piece in self._close(self._reader, by_model):
+                self.feed(piece)
         self._add_text(self._bare.flush())
-        if reader := self._reader:
-            if reader.name is None or (by_model and not reader.in_value):
-                self._close(reader)
-            else:
-                self.cut_off = not reader.complete and not self.done
         if any(self._gap) and not self._after_call:
             self.parts.append(Text("".join(self._gap)))
 
-    def _step(self, call_format: CallFormat, piece: str) -> str:
-        """Takes the piece up to where a call starts or ends, and gives back the rest."""
-        reader = self._reader
-        tags_count = reader is None or not reader.in_value
-        if tags_count and is_tag(piece, CALL_OPEN):
-            self._add_text(self._bare.flush())
-            if reader:
-                self._close(reader)
-            self._reader, self._unnamed = call_format.reader(self._tools), [piece]
-        elif reader:
+    def _step(self, call_format: CallFormat, piece: str) -> list[str]:
+        """Takes the piece up to where a call starts or ends, and gives back the pieces that remain."""
+        if reader := self._reader:
+            if not reader.takes_tags and is_tag(piece, CALL_OPEN):
+                return [*self._close(reader), piece]
             if self._unnamed is not None:
                 self._unnamed.append(piece)
-            if not (tags_count and is_tag(piece, CALL_CLOSE)):
-                self._pass_on(reader, reader.feed(piece))
-                if reader.rest is None:
-                    return ""
-            self._close(reader)
-            return reader.rest or ""
+            if not reader.takes_tags and is_tag(piece, CALL_CLOSE):
+                return self._close(reader)
+            self._pass_on(reader, reader.feed(piece))
+            return self._close(reader) if reader.ended else []
+        if is_tag(piece, CALL_OPEN):
+            self._add_text(self._bare.flush())
+            self._reader, self._unnamed = call_format.reader(self._tools), [piece]
         elif not (self._after_call and is_tag(piece, CALL_CLOSE)):
-            text, opening, rest = self._bare.feed(piece)
+            text, opening, after = self._bare.feed(piece)
             self._add_text(text)
             if opening:
                 self._reader, self._unnamed = call_format.reader(self._tools), []
-                return opening + rest
-        return ""
+                return [opening + after]
+        return []
 
-    def _close(self, reader: CallReader) -> None:
-        self._pass_on(reader, reader.close())
+    def _close(self, reader: CallReader, by_model: bool = True) -> list[str]:
+        self._pass_on(reader, reader.close(by_model))
         self._reader = None
-        self.done = self._single_call and self.calls > 0
+        self.cut_off = not (reader.complete or reader.rejected or self.done)
+        self.done = self.cut_off or (self._single_call and self.calls > 0)
+        return reader.rest
 
     def _pass_on(self, reader: CallReader, arguments: str) -> None:
         if self.done:
@@ -89,7 +99,7 @@ class Body:
 
     def _add_text(self, text: str) -> None:
         if kept := text.rstrip():
-            self.has_text = True
+            self._has_text = True
             if not self.done:
                 self.parts.append(Text("".join(self._gap) + kept))
             self._gap, self._after_call = [], False

@@ -1,7 +1,8 @@
 """What a tool-call format provides, where its calls stand between the same two tags."""
 
+import json
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from monolane.text.lark import Lark
 from monolane.text.tools import Tool
@@ -10,22 +11,28 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
 
 class CallReader(Protocol):
-    """Reads one call, from after its opening tag. What it gives does not depend on how the text is cut."""
+    """Reads one call, from after its opening tag. What it gives does not depend on how the text is cut.
+
+    A client runs any call whose arguments are a whole JSON object, and what has been streamed cannot be taken back. So
+    a reader holds back the end of each value, and of the object, until what follows shows that it is the end.
+    """
 
     name: str | None  # known before any arguments are given
     rejected: bool  # what follows the tag is no call
-    complete: bool  # the arguments given so far are a whole JSON object
-    rest: str | None  # what was fed after the call, once that has ended without its closing tag
+    ended: bool  # it wants no more text, and is ready for `close`
+    overrun: bool  # text has followed what looks like the call's end, though it may yet be part of a value
+    complete: bool  # after `close`: the arguments are whole. If not, the call was cut off or cannot be read
+    rest: list[str]  # after `close`: the pieces that were fed after the call
 
     @property
-    def in_value(self) -> bool:
-        """Whether a tag here would be part of an argument."""
+    def takes_tags(self) -> bool:
+        """Whether a tag here is to be fed like any text, since it may be part of an argument."""
 
     def feed(self, text: str) -> str:
         """More of the arguments, as JSON text."""
 
-    def close(self) -> str:
-        """The rest of the arguments, once the model has ended the call."""
+    def close(self, by_model: bool) -> str:
+        """The rest of the arguments, once the model has ended the call, or a limit has."""
 
 
 class CallFormat(Protocol):
@@ -39,3 +46,13 @@ class CallFormat(Protocol):
 
     def grammar(self, tool: Tool, lark: Lark) -> str:
         """An expression for a valid call of `tool`, between the tags and their newlines."""
+
+
+def contradicts_itself(arguments: str) -> bool:
+    """Whether a JSON object gives a key two values, of which a client would use the last and say nothing."""
+    try:
+        pairs = json.loads(arguments, strict=False, object_pairs_hook=list)
+    except (ValueError, RecursionError):
+        return False  # the client will refuse it
+    first: dict[str, Any] = {}
+    return any(first.setdefault(key, value) != value for key, value in pairs)

@@ -3,16 +3,23 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from monolane.text.calls import CALL_OPEN
+from monolane.text.finder import Tag
+from monolane.text.json_reader import JsonReader
 from monolane.text.lark import Lark, literal
 from monolane.text.schema import arguments_schema
 from monolane.text.tools import MAX_NAME_CHARS, NAME_PATTERN, Tool
 
 _HEAD = re.compile(rf'\s*\{{\s*"name"\s*:\s*"({NAME_PATTERN})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)')
 _HEAD_CHARS = 2 * MAX_NAME_CHARS  # a head is sought no further, which keeps the search linear
-_SIGNIFICANT = re.compile(r'["\\{}\[\]\x00-\x1f]')
-_CLOSERS = {"{": "}", "[": "]"}
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args")
+_LABEL_KEYS = ("name", "id", "type")  # what else the object around the arguments may hold
+# What may follow the arguments: any such labels, and too few or too many braces.
+_CALL_END = re.compile(rf'(?:\s*+,\s*+"(?:{"|".join(_LABEL_KEYS)})"\s*+:\s*+"[^"]*+")*+[\s}}\],]*+')
+_NEXT_CALL = re.compile(_CALL_END.pattern + r'\{\s*"name"')
+_QUOTE_OR_ESCAPE = re.compile(r'"|\\.?', re.DOTALL)
 
 
 class Hermes:
@@ -36,18 +43,47 @@ class HermesReader:
     def __init__(self) -> None:
         self.name: str | None = None
         self.rejected = False
+        self.ended = False
+        self.overrun = False
         self.complete = False
-        self.rest: str | None = None
-        self.in_value = False
+        self.rest: list[str] = []
         self._head = ""  # the first `_HEAD_CHARS` of `_unread`
         self._unread: list[str] = []
-        self._closers: list[str] = []
-        self._escaped = False
+        self._in_unread_string = False
+        self._escape = ""  # the backslash with which `_unread` ends, if that begins an escape
+        self._arguments = JsonReader()
+        self._after_head = ""  # the first `_HEAD_CHARS` that follow the arguments
+
+    @property
+    def takes_tags(self) -> bool:
+        return self._in_unread_string if self.name is None else self._arguments.in_string
 
     def feed(self, text: str) -> str:
-        if self.name is not None:
-            return "" if self.complete else self._scan(text)
+        passed = self._arguments.feed(self._read_head(text) if self.name is None else text)
+        if self._arguments.whole and len(self._after_head) < _HEAD_CHARS:
+            self._after_head = self._arguments.after[:_HEAD_CHARS]
+        self.ended = self._arguments.broken or bool(_NEXT_CALL.match(self._after_head))
+        return passed
+
+    def close(self, by_model: bool) -> str:
+        if self.name is None:
+            return self._read_whole()
+        after = _CALL_END.sub("", self._arguments.after, count=1)
+        if self.ended and after:  # a second call within the same tags
+            self.rest = [Tag(CALL_OPEN), after]
+        elif '"' in after:  # a brace in a string has closed the object early, or a stray one has
+            return ""
+        else:
+            self.rest = [after]
+        passed, self.complete = self._arguments.close(by_model)
+        return passed
+
+    def _read_head(self, text: str) -> str:
+        """Gives the text from the start of the arguments on, once they follow a name."""
         self._unread.append(text)
+        marks = _QUOTE_OR_ESCAPE.findall(self._escape + text)
+        self._in_unread_string ^= marks.count('"') % 2 == 1
+        self._escape = "\\" if marks[-1:] == ["\\"] else ""
         if len(self._head) == _HEAD_CHARS:
             return ""
         self._head += text[: _HEAD_CHARS - len(self._head)]
@@ -55,50 +91,41 @@ class HermesReader:
         if not (head := _HEAD.match(self._head)):
             return ""
         self.name = head[1]
-        return self._scan("".join(self._unread)[head.end() :])
-
-    def close(self) -> str:
-        if self.name is None:
-            return self._read_whole()
-        self.complete = True
-        return "".join(reversed(self._closers))  # models drop a last brace
-
-    def _scan(self, text: str) -> str:
-        """Passes `text` on up to the end of the arguments, escaping the raw newlines that models put in strings."""
-        passed, start = "", 0
-        escaped_at = 0 if self._escaped else -1
-        for match in _SIGNIFICANT.finditer(text):
-            char, at = match[0], match.start()
-            if at == escaped_at:
-                continue
-            if char == '"':
-                self.in_value = not self.in_value
-            elif self.in_value:
-                if char == "\\":
-                    escaped_at = at + 1
-                elif char < " ":
-                    passed, start = passed + text[start:at] + json.dumps(char)[1:-1], at + 1
-            elif char in _CLOSERS:
-                self._closers.append(_CLOSERS[char])
-            elif char in "}]":
-                self._closers.pop()
-                if not self._closers:
-                    self.complete = True
-                    return passed + text[start : at + 1]
-        self._escaped = escaped_at == len(text)
-        return passed + text[start:]
+        return "".join(self._unread)[head.end() :]
 
     def _read_whole(self) -> str:
         try:
-            call = json.loads("".join(self._unread), strict=False)
-            name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments, strict=False)
-            if isinstance(arguments, dict) and re.fullmatch(NAME_PATTERN, name):
-                text = json.dumps(arguments, allow_nan=False)
-                self.name, self.complete = name, True
+            call = _object("".join(self._unread))
+            text = json.dumps(_arguments(call), allow_nan=False)
+            if re.fullmatch(NAME_PATTERN, call["name"]):
+                self.name, self.complete = call["name"], True
                 return text
         except (ValueError, TypeError, KeyError, RecursionError):
             pass
         self.rejected = True
         return ""
+
+
+def _object(text: str) -> dict[str, Any]:
+    value = json.loads(text, strict=False, object_pairs_hook=_without_contradiction)
+    if not isinstance(value, dict):
+        raise TypeError("not an object")
+    return value
+
+
+def _without_contradiction(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs) and any(found[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return found
+
+
+def _arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Models also write them as JSON text, or beside the name with no object of their own."""
+    key = next((key for key in _ARGUMENTS_KEYS if key in call), None)
+    if key is None:
+        return {key: value for key, value in call.items() if key != "name"}
+    if call.keys() - {key, *_LABEL_KEYS}:
+        raise ValueError("some arguments are outside their object")
+    arguments = call[key] or {}
+    return _object(arguments if isinstance(arguments, str) else json.dumps(arguments))

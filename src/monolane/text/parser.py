@@ -30,7 +30,11 @@ class Parser(Protocol):
     tags: Mapping[int, Tag]  # the tokens that `feed` wants as tags, even if they are special
     done: bool  # nothing more is wanted of the model
     reasoning: bool  # the next token belongs to the reasoning
-    cut_off: bool  # after `finish`: the last call is unfinished
+    cut_off: bool  # after `finish`: the last call is unfinished, or cannot be read
+
+    @property
+    def in_call(self) -> bool:
+        """Whether the next piece may be part of an argument."""
 
     def is_framing(self, piece: str) -> bool:
         """Whether this next piece only frames the answer, in words that no stop string is meant for."""
@@ -79,6 +83,10 @@ class TagParser:
         # reasoning is held: it is real if the answer ends with it.
         self._draft: Body | None = None
         self._draft_text: list[str] = []
+
+    @property
+    def in_call(self) -> bool:
+        return (self._draft or self._body).in_call
 
     def is_framing(self, piece: str) -> bool:
         return False  # clients stop at these tags
@@ -149,7 +157,7 @@ class TagParser:
         else:
             self._draft_text.append(piece)
             self._draft.feed(piece)
-            if self._draft.has_text:
+            if self._draft.has_text or self._draft.cut_off:
                 self._release_draft()
 
     def _release_draft(self) -> None:

@@ -16,7 +16,9 @@ from monolane.text.controls import valid_text
 from monolane.text.lark import Lark, literal
 from monolane.text.schema import REMARKS, Schema, arguments_schema, choices, listed_values, standalone, types
 from monolane.text.tools import Tool
-from monolane.text.xml_reader import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, XmlReader, to_json
+from monolane.text.xml_parameters import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
+from monolane.text.xml_reader import XmlReader
+from monolane.text.xml_values import to_json
 
 # What bare text cannot be held to. Refusing these is better than a guarantee that does not hold.
 _COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "not", "if"})

@@ -1,21 +1,37 @@
-"""Reads a call in Qwen's XML as JSON arguments. A value is bare text, which only the tool's schema gives a type."""
+"""Reads a call in Qwen's XML as JSON arguments.
 
-import ast
+A value streams for as long as it holds no tag of the format. If its first tag closes it and the next parameter follows,
+the reader goes on with that. After any other tag it holds the text until the call is seen to be over, which takes the
+next call or the answer's end, since a value may spell the tags that end a call. Then it reads what it holds as a whole.
+"""
+
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
-from monolane.text.controls import valid_text
-from monolane.text.finder import Finder
-from monolane.text.schema import Schema, choices, listed_values, type_name, types
+from monolane.text.calls import CALL_CLOSE, CALL_OPEN, contradicts_itself
+from monolane.text.finder import Finder, Tag
 from monolane.text.tools import NAME_PATTERN, Tool
+from monolane.text.xml_ending import Endings
+from monolane.text.xml_parameters import (
+    FUNCTION,
+    FUNCTION_END,
+    OPENING,
+    PARAMETER,
+    PARAMETER_END,
+    PLAIN_KEY,
+    read_parameters,
+    unframed,
+)
+from monolane.text.xml_values import Signature, Value, to_json
 
-FUNCTION, FUNCTION_END = "<function=", "</function>"
-PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
-_KEYWORD_CHARS = 8  # a longer value is not true, false or null
-to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+_HEAD = re.compile(f"{FUNCTION}({NAME_PATTERN})")
+_TAG = re.compile(rf"<parameter[= :>]|{PARAMETER_END}|{FUNCTION}|{FUNCTION_END}|{CALL_CLOSE}")
+_MAYBE_MARKUP = re.compile(r"(?:\n?<[^\s<]{0,70}+\s{0,8}){0,3}\n?\Z")  # the start of a tag, or a misspelled one
+_FIRST = re.compile(rf"\s{{0,64}}+{OPENING.pattern}")
+_NEXT = re.compile(PARAMETER_END + _FIRST.pattern)
+_LOOK_CHARS = 400  # more than any of these patterns can match
 
 
 class XmlReader:
@@ -24,153 +40,135 @@ class XmlReader:
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.name: str | None = None
         self.rejected = False
+        self.ended = False
         self.complete = False
-        self.rest: str | None = None
+        self.rest: list[str] = []
         self._tools = tools
+        self._signature = Signature({})
         self._state: Callable[[str], str] = self._function
-        self._out: list[str] = []
-        self._held = ""
-        self._run: list[str] = []  # a key, or the white space after a closing tag: a model may never end either
-        self._separator = ""
-        self._value = _Value([])
-        self._tags = Finder(PARAMETER, FUNCTION_END)
-        self._value_end = Finder("\n" + PARAMETER_END, PARAMETER_END, "\n" + FUNCTION_END)
+        self._json: list[str] = []
+        self._given: set[str] = set()  # the keys before the current one
+        self._key: str | None = None
+        self._value = Value([])
+        self._passed: list[str] = []  # what of the current value's text has gone to `_value`
+        self._pending = ""  # what has come after that, while it is little
+        self._tag_at = 0  # where in `_pending` the value's first tag is
+        self._functions = Finder(FUNCTION)
+        self._endings = Endings(())
 
     @property
-    def in_value(self) -> bool:
-        return self._state in (self._value_start, self._value_text)
+    def takes_tags(self) -> bool:
+        return self.name is not None
+
+    @property
+    def overrun(self) -> bool:
+        return self._endings.overrun
 
     def feed(self, text: str) -> str:
-        while text and not (self.complete or self.rejected):
+        count = len(self._json)
+        while text and not (self.ended or self.rejected):
             text = self._state(text)
-        passed = "".join(self._out)
-        self._out.clear()
-        return passed
+        return "".join(self._json[count:])
 
-    def close(self) -> str:
+    def close(self, by_model: bool) -> str:
         if self.name is None:
             self.rejected = True
-        if self.rejected or self.complete:
             return ""
-        self.complete = True
-        return (self._value.end() if self._state == self._after_value else "") + "}"
+        if not self.ended:
+            self._endings.add(self._pending + self._functions.flush())
+        count = len(self._json)
+        if (split := self._endings.split(by_model)) is not None and self._add_rest(split[0]):
+            self.complete = not contradicts_itself("".join(self._json) + "}")
+        if split is None or not self.complete:
+            return ""
+        before, opened, after = split[1].rpartition(CALL_OPEN)
+        self.rest = [before, Tag(opened), after, *self.rest] if self.ended else [split[1]]
+        return "".join(self._json[count:]) + "}"
 
     def _function(self, text: str) -> str:
-        head, closed, rest = (self._held + text).lstrip().partition(">")
-        self._held = head
-        match = re.fullmatch(f"{FUNCTION}({NAME_PATTERN})", head)
+        head, closed, rest = (self._pending + text).lstrip().partition(">")
+        self._pending = head
+        match = _HEAD.fullmatch(head)
         if match and closed:
-            self.name, self._held, self._state = match[1], "", self._between
-            self._out.append("{")
+            self.name, self._pending, self._state = match[1], "", self._tag
+            schema = next((tool.parameters for tool in self._tools if tool.name == self.name), None)
+            self._signature, self._endings = Signature(schema or {}), Endings(self._tools)
+            self._json.append("{")
         elif closed or not (match or FUNCTION.startswith(head)):
             self.rejected = True
         return rest
 
-    def _between(self, text: str) -> str:
-        _, tag, rest = self._tags.feed(text)
-        if tag == PARAMETER:
-            self._state = self._key
-        elif tag == FUNCTION_END:
-            self.complete, self.rest = True, rest
-            self._out.append("}")
-        return rest
-
-    def _key(self, text: str) -> str:
-        more, closed, rest = text.partition(">")
-        self._run.append(more)
-        if closed:
-            key = "".join(self._run)
-            self._out.append(f"{self._separator}{to_json(key)}: ")
-            self._value = _Value(self._choices(key))
-            self._run, self._separator, self._state = [], ", ", self._value_start
-        return rest
-
-    def _value_start(self, text: str) -> str:
-        self._state = self._value_text
-        return text.removeprefix("\n")
-
-    def _value_text(self, text: str) -> str:
-        before, tag, rest = self._value_end.feed(text)
-        self._out.append(self._value.add(before))
-        if tag:
-            self._held, self._state = tag, self._after_value
-        return rest
-
-    def _after_value(self, text: str) -> str:
-        """A closing tag ends the value only if the call goes on from it as calls do; else the value spells it.
-
-        That is also so for `</function>` at the very end of a call, before which models forget `</parameter>`.
-        """
-        if text.isspace() and self._held.endswith(">"):
-            self._run.append(text)
+    def _text(self, text: str) -> str:
+        text = self._pending + text
+        tag = _TAG.search(text)
+        end = tag.start() + 1 if tag else len(text)
+        held = _MAYBE_MARKUP.search(text, max(0, end - _LOOK_CHARS), end)
+        assert held is not None
+        if safe := text[: held.start()]:
+            self._json.append(self._value.add(safe if self._passed else safe.removeprefix("\n")))
+            self._passed.append(safe)
+        if tag is None:
+            self._pending = text[held.start() :]
             return ""
-        text, self._run = "".join(self._run) + text, []
-        tag, _, after = (self._held + text).partition(">")
-        following = after.lstrip()
-        next_tags = () if tag.endswith(FUNCTION_END[:-1]) else (PARAMETER, FUNCTION_END)
-        if following.startswith(next_tags):
-            self._out.append(self._value.end())
-            self._state = self._between
-        elif any(next_tag.startswith(following) for next_tag in next_tags):
-            self._held += text
-            return ""
-        else:
-            self._out.append(self._value.add(tag + ">"))
-            self._state = self._value_text
-        self._held = ""
-        return after
+        self._pending, self._tag_at, self._state = "", tag.start() - held.start(), self._tag
+        return text[held.start() :]
 
-    def _choices(self, key: str) -> list[Schema]:
-        root = next((tool.parameters for tool in self._tools if tool.name == self.name), None) or {}
-        found = []
-        for form in choices(root, root):
-            properties = form.get("properties")
-            declared = properties.get(key) if isinstance(properties, Mapping) else None
-            found += choices(declared or form.get("additionalProperties"), root)
-        return found
-
-
-class _Value:
-    """One value as JSON text. A string streams; anything else is typed once it is whole."""
-
-    def __init__(self, options: list[Schema]) -> None:
-        allowed = {kind for choice in options for kind in types(choice)}
-        self._allowed = allowed | {"null" for choice in options if choice.get("nullable")}
-        self._listed = [value for choice in options for value in listed_values(choice) or ()]
-        self._string_if_long = "string" in allowed and allowed <= {"string", "null", "boolean"}
-        self._streaming = False
-        self._held: list[str] = []
-
-    def add(self, text: str) -> str:
-        if self._streaming:
-            return to_json(text)[1:-1]
-        if text:
-            self._held.append(text)
-        if self._string_if_long and len(whole := "".join(self._held)) > _KEYWORD_CHARS:
-            self._streaming = True
-            return to_json(whole)[:-1]
+    def _tag(self, text: str) -> str:
+        """Waits just long enough to see whether the next parameter begins as it should."""
+        text, self._pending = self._pending + text, ""
+        match = (_FIRST if self._key is None else _NEXT).match(text, self._tag_at)
+        if match and self._is_new(match[1]):
+            if self._key is not None:
+                self._end_value(unframed("".join(self._passed) + text[: self._tag_at]))
+            self._begin_value(match[1])
+            self._state = self._text
+            return text[match.end() :]
+        if match or len(text) > self._tag_at + _LOOK_CHARS or re.search(f"{FUNCTION}|{CALL_CLOSE}", text):
+            self._state = self._held
+            return text
+        self._pending = text
         return ""
 
-    def end(self) -> str:
-        if self._streaming:
-            return '"'
-        text = "".join(self._held)
-        if text in self._listed:
-            return to_json(text)
-        bare = text.strip()
-        with suppress(ValueError, RecursionError):
-            if self._fits(json.loads(bare, parse_constant=int)):  # `int` refuses NaN and Infinity
-                return bare
-        if bare.startswith(("[", "{")) or bare in ("True", "False", "None"):  # as some templates show the history
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if self._fits(value := ast.literal_eval(bare)):
-                    return valid_text(to_json(value))
-        return to_json(text)
+    def _held(self, text: str) -> str:
+        before, function, after = self._functions.feed(text)
+        self._endings.add(before)
+        if function and self._endings.next_function():
+            self.ended, self.rest = True, [function + after]
+        return after
 
-    def _fits(self, value: Any) -> bool:
-        kind = type_name(value)
-        if kind == "string" or (kind == "null" and value is not None):
+    def _is_new(self, key: str) -> bool:
+        known = key in self._signature.declared or PLAIN_KEY.fullmatch(key)
+        return bool(known) and key != self._key and key not in self._given
+
+    def _begin_value(self, key: str) -> None:
+        self._json.append(f"{'' if self._key is None else ', '}{to_json(key)}: ")
+        self._key, self._value, self._passed = key, self._signature.value(key), []
+        self._endings.in_value = True
+
+    def _end_value(self, whole: str) -> None:
+        assert self._key is not None
+        self._json += (self._value.add(whole[len(self._streamed()) :]), self._value.end())
+        self._given.add(self._key)
+
+    def _streamed(self) -> str:
+        return "".join(self._passed).removeprefix("\n")
+
+    def _add_rest(self, held: str) -> bool:
+        """Adds the parameters in the text that was held. False if it has no evident reading."""
+        if self._key is None and held.lstrip().startswith("{"):  # JSON, as in the format of earlier Qwen models
+            with suppress(ValueError, RecursionError):
+                json.loads(held, parse_constant=int)
+                self._json.append(held.strip()[1:-1])
+                return True
+        opening = "" if self._key is None else f"{PARAMETER}{self._key}>"
+        pairs = read_parameters(opening + "".join(self._passed) + held, self._signature, self._given)
+        if pairs is None:
             return False
-        if kind == "integer" or (kind == "number" and value.is_integer()):
-            return not self._allowed or bool(self._allowed & {"integer", "number"})
-        return not self._allowed or kind in self._allowed
+        if self._key is not None:
+            if not pairs[0][1].startswith(self._streamed()):
+                return False
+            self._end_value(pairs.pop(0)[1])
+        for key, text in pairs:
+            self._begin_value(key)
+            self._end_value(text)
+        return True

@@ -1,5 +1,6 @@
 import json
 import random
+import time
 
 import pytest
 
@@ -55,6 +56,9 @@ CASES = {
     "final analysis: none": [Text("final analysis: none")],
     LONG: [Text(LONG)],
     # Odd arguments
+    f"{header_of('read')}{header_of('read')}{JSON}": READ,
+    '<|channel|>commentary to=functions.read json{"a": "b<|channel|>c"}': called("read", '{"a": "b<|channel|>c"}'),
+    header_of("read") + '{"a": True, "b": [1,],}': called("read", '{"a": true, "b": [1]}'),
     "<|channel|>analysis to=python code<|message|>print(1)": [Reasoning("print(1)")],
     f"{header_of('read')}a.py": [Text("a.py")],
     header_of("read") + '{"a": ["b\nc<|end|>"': called("read", '{"a": ["b\\nc<|end|>"]}'),
@@ -113,6 +117,39 @@ def test_arguments_stream_and_a_cut_shows(oss):
     for by_model in (False, True):
         parts, answer = parse(oss, header_of("read") + '{"path": "a.p', by_model=by_model)
         assert (parts, answer.parser.cut_off) == (called("read", '{"path": "a.p'), True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"path": "say("hi")"}',
+        '{"path": "a"}"}',
+        '{"path": "a"}, "all": true}',
+        '{"path": "a", "path": "b"}',
+        '{"path": "a",',
+    ],
+)
+def test_arguments_with_no_evident_reading_end_the_answer_unfinished(oss, arguments):
+    parts, answer = parse(oss, f"{header_of('read')}{arguments}{NEXT}{FINAL}Done.")
+    assert ([type(part) for part in parts], answer.parser.cut_off) == ([CallStarted, CallArguments], True)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(parts[1].text)
+
+
+def test_a_special_token_within_an_argument_stays(oss):
+    arguments = '{"path": "a<|im_start|>b"}'
+    assert parse(oss, f"<|im_start|>{header_of('read')}{arguments}")[0] == called("read", arguments)
+
+
+@pytest.mark.parametrize("head", ["", header_of("read") + '{"a": ', header_of("read") + "{}"])
+@pytest.mark.parametrize("unit", [" ", "1", "[", "<|channel|>", " to=", header_of("read") + "{}<|end|>"])
+def test_a_model_that_repeats_itself_takes_linear_time(oss, head, unit):
+    def cpu_s(count):
+        start_s = time.thread_time()
+        in_pieces(oss, head + unit * (count // len(unit)), 16)
+        return time.thread_time() - start_s
+
+    assert cpu_s(16_000) < 24 * cpu_s(2000) + 0.02
 
 
 def test_a_limit_never_lets_part_of_a_header_out(oss):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from monolane.text.finder import Tag
 from monolane.text.harmony.header import BREAK, Header, read_header, split_unmarked
 from monolane.text.harmony.tokens import CHANNEL, CONSTRAIN, MESSAGE, START, TOKENS
-from monolane.text.hermes import HermesReader
+from monolane.text.json_reader import JsonReader
 from monolane.text.parser import Thinking
 from monolane.text.parts import CallArguments, CallStarted, Part, Reasoning, Text, merged
 from monolane.text.tools import MAX_NAME_CHARS, Tool
@@ -37,9 +37,13 @@ class HarmonyParser:
         self._calls = 0
         self._header: str | None = "" if thinking is Thinking.POSSIBLE else None  # None within a message's content
         self._tool: str | None = None  # the recipient, until the content shows whether it is arguments
-        self._reader: HermesReader | None = None
+        self._reader: JsonReader | None = None
         self._spoken: set[type[Part]] = set()
         self._gap = ""  # keeps this message apart from an earlier one of its kind
+
+    @property
+    def in_call(self) -> bool:
+        return self._reader is not None and self._reader.in_string
 
     def is_framing(self, piece: str) -> bool:
         return self._header is not None or isinstance(piece, Tag)
@@ -47,7 +51,7 @@ class HarmonyParser:
     def feed(self, piece: str) -> None:
         if self.done:
             return
-        if isinstance(piece, Tag) and not (self._reader and self._reader.in_value):
+        if isinstance(piece, Tag) and not self.in_call:
             self._control(piece)
         elif self._header is None:
             self._content(str(piece))
@@ -58,9 +62,8 @@ class HarmonyParser:
         # Where a limit has cut a header, its last word is likelier half of "analysis" than an answer.
         if self._header is not None and (by_model or len(split_unmarked(self._header)[1].split()) > 1):
             self._open_unmarked(self._header)
-        if by_model and not (self._reader and self._reader.in_value):
-            self._close()
-        self.cut_off = self._reader is not None and not self._reader.complete
+        if by_model or self._reader:
+            self._close(by_model)
 
     def take(self) -> list[Part]:
         parts, self._parts = self._parts, []
@@ -69,6 +72,8 @@ class HarmonyParser:
     def _control(self, tag: str) -> None:
         header = self._header
         if header is None:
+            if tag in (START, CHANNEL):
+                self._tool = None  # with no content yet, its header was a false start
             if tag not in (MESSAGE, CONSTRAIN):  # a new header ends a message too
                 self._close()
                 self._header = BREAK if tag in (START, CHANNEL) else ""
@@ -84,7 +89,8 @@ class HarmonyParser:
 
     def _extend_header(self, text: str) -> None:
         self._header = text
-        if len(text) > MAX_HEADER_CHARS:
+        header, content = split_unmarked(text[:MAX_HEADER_CHARS])
+        if len(text) > MAX_HEADER_CHARS or (content.startswith('{"') and read_header(header, self._names).tool):
             self._open_unmarked(text[:MAX_HEADER_CHARS])
             self.feed(text[MAX_HEADER_CHARS:].replace(BREAK, ""))
 
@@ -105,24 +111,28 @@ class HarmonyParser:
             if not (text := text.lstrip()):
                 return
             if text.startswith("{"):
-                self._reader = HermesReader()  # once it has a name, it only follows the JSON
-                self._reader.name, self.reasoning = self._tool, False
+                self._reader, self.reasoning = JsonReader(), False
                 self._parts.append(CallStarted(self._calls, self._tool))
                 self._calls += 1
             self._tool = None
         if self._reader:
             self._add_arguments(self._reader.feed(text))
+            if self._reader.broken:
+                self._close()
         elif text:
             self._parts.append(self._kind(self._gap + text))
             self._spoken.add(self._kind)
             self._gap = ""
 
-    def _close(self) -> None:
+    def _close(self, by_model: bool = True) -> None:
         if self._tool is not None:
             self._content("{}")
         if self._reader:
-            self._add_arguments(self._reader.close())
-            self.done = self._single_call
+            # A quote after the object shows that a brace in a string has closed it early, or that a stray one has.
+            rest, complete = ("", False) if '"' in self._reader.after else self._reader.close(by_model)
+            self._add_arguments(rest)
+            self.cut_off = not complete
+            self.done = self.cut_off or self._single_call
         self._reader, self.reasoning = None, False
 
     def _add_arguments(self, text: str) -> None:
