@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from monolane.errors import RequestError
 from monolane.text.calls import CALL_OPEN
 from monolane.text.controls import valid_text
-from monolane.text.lark import Lark, literal
+from monolane.text.lark import Lark, literal, without
 from monolane.text.schema import REMARKS, Schema, arguments_schema, choices, listed_values, standalone, types
 from monolane.text.tools import Tool
 from monolane.text.xml_parameters import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
@@ -84,7 +84,7 @@ def _value_grammar(tool: Tool, choice: Schema, kinds: set[str], root: Schema, la
     shortest, longest = choice.get("minLength", 0), choice.get("maxLength", "")
     if type(shortest) is not int or (type(longest) is not int and "maxLength" in choice):
         raise RequestError(f"the schema of the tool {tool.name} has a length that is no whole number")
-    conditions = [f"/(?s:.{{{shortest},{longest}}})/", r"~/(?s:.*)<\/parameter>(?s:.*)/"]
+    conditions = [f"/(?s:.{{{shortest},{longest}}})/", without(PARAMETER_END)]
     conditions += [rf"~/\s*{looks}/" for kind, looks in _LOOKS_LIKE.items() if kind in kinds]
     if "pattern" in choice:
         conditions.append(_pattern_grammar(str(choice["pattern"])))

@@ -19,8 +19,8 @@ from monolane.text.tools import Tool
 from monolane.text.trials import Trials
 
 # Some templates take time by the square of a history's length. The limit has a cost, so short histories go without it.
-TIMED_MESSAGES = 1000
-MAX_RENDER_S = 5
+TIMED_MESSAGES = 2000
+MAX_RENDER_S = 10
 
 
 class ChatTemplate:
@@ -35,8 +35,13 @@ class ChatTemplate:
         self._reserved.remove("documents")
         self._thinks = THINK_CLOSE in self._controls.ids or THINK_OPEN in source
         self._harmony = speaks_harmony(tokenizer)
-        self._by_harmony_spec = self._harmony and not tokenizer.template_replaced
         self._trials = Trials(self._apply)
+        # A template that the operator gave is meant to be used as it is.
+        self._by_harmony_spec = (
+            self._harmony
+            and not tokenizer.template_replaced
+            and harmony.opens_with_system(self._trials.prompt_with({}))
+        )
         self._rules = harmony.RULES if self._by_harmony_spec else self._trials.rules()
         self._efforts = harmony.EFFORTS if self._harmony else Efforts.of(source, self._trials.prompt_with)
         self._defaults = self._checked("the default chat template kwargs", default_variables)

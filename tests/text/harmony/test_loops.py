@@ -1,6 +1,7 @@
 """Harmony through the library, the server and the SDKs. The model's tokens are scripted, or random under a mask."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import jsonschema
@@ -131,6 +132,14 @@ def test_a_loop_in_messages(stage, streamed):
     second = ask(ASK, {"role": "assistant", "content": first.content}, result)
     assert (second.stop_reason, second.content[-1].text) == ("end_turn", "Done.")
     assert_replayed(stage, "high")
+
+
+def test_a_response_format_is_in_the_prompt(stage):
+    stage.answers[:] = [FINAL + JSON]
+    form = {"type": "json_schema", "json_schema": {"name": "choice", "schema": SCHEMA}}
+    stage.client.openai().chat.completions.create(model="any", messages=[ASK], response_format=form)
+    shown = re.search(r"developer<\|message\|># Response Formats\n\n## choice\n\n(.*?)<\|end\|>", stage.prompts[0])
+    assert json.loads(shown[1]) == SCHEMA
 
 
 def test_a_schema_that_the_template_cannot_print_gets_a_400(stage):

@@ -24,6 +24,10 @@ FORMAT_NAME = "response_format_name"  # the template variable in which a request
 _ASSISTANT = f"{START}assistant"
 
 
+def opens_with_system(prompt: str) -> bool:
+    return f"{START}system{MESSAGE}" in prompt.partition(END)[0]
+
+
 def stand_in(tools: list[Any]) -> list[Any]:
     """The system message says only whether there are tools, and the template fails on some valid schemas."""
     return [Tool(name="any").for_template()] if tools else []
