@@ -20,13 +20,16 @@ class CallReader(Protocol):
     name: str | None  # known before any arguments are given
     rejected: bool  # what follows the tag is no call
     ended: bool  # it wants no more text, and is ready for `close`
-    overrun: bool  # text has followed what looks like the call's end, though it may yet be part of a value
     complete: bool  # after `close`: the arguments are whole. If not, the call was cut off or cannot be read
     rest: list[str]  # after `close`: the pieces that were fed after the call
 
     @property
     def takes_tags(self) -> bool:
         """Whether a tag here is to be fed like any text, since it may be part of an argument."""
+
+    @property
+    def overrun(self) -> bool:
+        """Whether text has followed what looks like the call's end, though it may yet be part of a value."""
 
     def feed(self, text: str) -> str:
         """More of the arguments, as JSON text."""

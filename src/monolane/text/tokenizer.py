@@ -122,7 +122,11 @@ def _load(folder: Path) -> Any:
     # not tell: others put their own tokenizers on that architecture. Stated either way, the flag also stops
     # transformers from warning about other large vocabularies, and from handing the folder to mistral-common, whose
     # tokenizer has no backend and renders no template.
-    options = {"trust_remote_code": False, "local_files_only": True, "fix_mistral_regex": _TEKKEN_TOKEN in data}
+    options: dict[str, Any] = {
+        "trust_remote_code": False,
+        "local_files_only": True,
+        "fix_mistral_regex": _TEKKEN_TOKEN in data,
+    }
     if not _BYTE_LEVEL_STEP.search(data):
         pretrained = AutoTokenizer.from_pretrained(folder, **options)
         if not data or not _is_byte_level(pretrained.backend_tokenizer):

@@ -139,7 +139,7 @@ def _mended(text: str, signature: Signature, given: Collection[str]) -> Pairs | 
             real = new and key not in last_closed and _begins_unannounced(text, starts[-1], opening, signature)
             if real and (counts[key] > 1 or examples):
                 return None
-        if real:
+        if real and key is not None:
             starts.append(opening)
             keys.add(key)
             spelled = examples = 0

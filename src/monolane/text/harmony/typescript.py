@@ -115,7 +115,7 @@ class _Writer:
         lines.append("{\n")
         for name, field in properties.items() if isinstance(properties, dict) else ():
             label = name if name in required else f"{name}?"
-            lines += (f"{indent}{line}\n" for line in self._field(label, *_objects([field]), indent))
+            lines += (f"{indent}{line}\n" for line in self._field(label, _objects([field])[0], indent))
         return f"{''.join(lines)}{indent}}}"
 
     def _field(self, label: str, schema: Schema, indent: str) -> Iterator[str]:
