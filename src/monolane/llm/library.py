@@ -67,7 +67,7 @@ class LLM:
         options = BackendOptions(
             backend=backend,
             dtype=dtype,
-            max_model_len=max_model_len,
+            max_model_len=None if max_model_len == -1 else max_model_len,  # vLLM's word for as much as fits
             kv_cache_gb=kv_cache_gb,
             gpu_memory_utilization=gpu_memory_utilization,
             quantization=quantization,

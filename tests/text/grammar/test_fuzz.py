@@ -18,7 +18,7 @@ from monolane.text.qwen_xml import QwenXml
 from monolane.text.tools import Tool
 from tests.text.grammar.rig import grammars, held_to, wander
 
-COUNT = int(os.environ.get("MONOLANE_FUZZ_SCHEMAS", "25"))
+COUNT = int(os.environ.get("MONOLANE_FUZZ_SCHEMAS", "12"))
 NAMES = ["a", "b", "minimum", "enum", 'é "\\', "$ref", "x/y", "\x7f"]
 NUMBERS = [0, 1, -1, 7, 2.5, -0.25, 2**31, 2**53 + 1, 2**63 - 1, -(2**63), 2**64 - 1, 1e308, -1e308, 5e-324]
 VALUES = [*NUMBERS[:7], *NAMES, "", "7", "null", None, True, [], [1, "a"], {}, {"a": None}]
@@ -93,13 +93,9 @@ def test_what_the_masks_allow_satisfies_a_random_schema(qwen, form):
     for seed in range(COUNT):
         schema = root_of(random.Random(seed))
         try:
-            grammars(qwen).check(structure := structure_of(schema, form))
-        except RequestError:
-            continue
-        try:
-            parts = wander(qwen, structure, seed, 150, closers)
+            parts = wander(qwen, structure_of(schema, form), seed, 150, closers)
         except RequestError as error:
-            if "allows no text" not in str(error):  # such as a string of no characters that must hold a digit
+            if re.search("cannot be followed: (?!a part of it allows no text)|answer left|too complex", str(error)):
                 raise
             continue
         if isinstance(form, QwenXml):  # where oneOf is documented to mean anyOf

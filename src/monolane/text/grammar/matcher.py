@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from monolane.errors import RequestError
 from monolane.text.grammar.structure import Structure
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_EAGER_TOOLS = 256
 
 # llguidance's own limits would end an answer at an enum of 2,001 values. The worker's limits on time and memory hold.
-_LIMITS = {
+_LIMITS: dict[str, Any] = {
     "max_items_in_row": 200_000,
     "step_max_items": 5_000_000,
     "step_lexer_fuel": 20_000_000,
