@@ -94,6 +94,8 @@ def test_leaving_a_stream_cancels_the_work(saying):
     never_read = llm.stream("a", ENDLESS)
     never_read.close()
     assert_idle(llm)
+    llm.stream("a", ENDLESS)
+    assert_idle(llm)
 
 
 def test_ctrl_c_cancels_the_work(saying):

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from monolane.backends import BackendOptions, follow_under_torchrun, open_backend, refuse_before_download
 from monolane.checkpoint.folder import Checkpoint
@@ -116,13 +117,14 @@ class Pipeline:
             with contextlib.suppress(MonolaneError):
                 self._grammars.check(Structure(content=StructuredOutputsParams(json_object=True)))
 
-    def prompt_ids(self, input: Chat | Completion) -> Sequence[int]:
-        return self._prompts.build(input).ids
+    def prompt_ids(self, input: Chat | Completion, json_schema: Mapping[str, Any] | None = None) -> Sequence[int]:
+        """Some formats show the model the schema that its answer is held to."""
+        return self._prompts.build(input, json_schema).ids
 
-    def count_tokens(self, input: Chat | Completion) -> int:
+    def count_tokens(self, input: Chat | Completion, json_schema: Mapping[str, Any] | None = None) -> int:
         """The prompt's length. For one far beyond the context, an estimate."""
         try:
-            return len(self.prompt_ids(input))
+            return len(self.prompt_ids(input, json_schema))
         except ContextOverflowError as error:
             return error.prompt_tokens
 

@@ -1,4 +1,4 @@
-"""Random schemas, sound and damaged. Each is refused, or else random tokens under its masks satisfy it.
+"""Random schemas and grammars, sound and damaged. Each is refused, or else random tokens under its masks satisfy it.
 
 MONOLANE_FUZZ_SCHEMAS sets how many are tried in each form.
 """
@@ -16,7 +16,7 @@ from monolane.text.grammar.structure import Structure
 from monolane.text.hermes import Hermes
 from monolane.text.qwen_xml import QwenXml
 from monolane.text.tools import Tool
-from tests.text.grammar.rig import grammars, held_to, wander
+from tests.text.grammar.rig import accepts, grammars, held_to, wander
 
 COUNT = int(os.environ.get("MONOLANE_FUZZ_SCHEMAS", "12"))
 NAMES = ["a", "b", "minimum", "enum", 'é "\\', "$ref", "x/y", "\x7f"]
@@ -116,6 +116,42 @@ def test_a_damaged_schema_compiles_or_is_refused_in_one_line(qwen, form):
             damage(rng, schema)
         try:
             grammars(qwen).check(structure_of(schema, form))
+        except RequestError as error:
+            refusals.append((seed, str(error)))
+    assert refusals
+    assert [(seed, text) for seed, text in refusals if re.search(r"\n|panic|crashed", text)] == []
+
+
+def expression_of(rng, depth):
+    """The same in GBNF and as a regular expression of Python's."""
+    if depth == 0:
+        leaves = [('"a"', "a"), ("'b#'", "b#"), (r'"\u00e9\n"', "é\n"), (r"[\]a-b]", r"[\]a-b]")]
+        return rng.choice([*leaves, (r"[^a\x23-]", "[^a#-]"), (".", "(?s:.)"), ('""', ""), ("digit", "[0-9]")])
+    (a, a_regex), (b, b_regex) = expression_of(rng, depth - 1), expression_of(rng, depth - 1)
+    times = rng.choice(["", "", "?", "*", "+", "{2}", "{0,2}", "{1,}"])
+    joint, regex_joint = rng.choice([(" ", ""), (" # a remark\n | ", "|")])
+    return f"({a}{joint}{b}){times}", f"(?:{a_regex}{regex_joint}{b_regex}){times}"
+
+
+def test_a_random_gbnf_grammar_agrees_with_its_regular_expression(qwen):
+    for seed in range(COUNT):
+        rng = random.Random(seed)
+        gbnf, regex = expression_of(rng, 2)
+        structure = held_to(grammar=f"root ::= {gbnf}\ndigit ::= [0-9]")
+        if (parts := wander(qwen, structure, seed, 8)) is not None:
+            assert re.fullmatch(regex, "".join(part.text for part in parts)), seed
+        text = "".join(rng.choices(["a", "b#", "é\n", "]", "7"], k=rng.randint(1, 2)))
+        assert accepts(qwen, text, structure) == bool(re.fullmatch(regex, text)), seed
+
+
+def test_a_damaged_gbnf_grammar_compiles_or_is_refused_in_one_line(qwen):
+    refusals = []
+    for seed in range(COUNT):
+        rng = random.Random(seed)
+        gbnf, _ = expression_of(rng, 2)
+        cut, junk = rng.randrange(len(gbnf)), rng.choice([*"\"'[]()|*{\\\0", "\ud800", r"\U00110000", "root", "::="])
+        try:
+            grammars(qwen).check(held_to(grammar=f"root ::= {gbnf[:cut]}{junk}{gbnf[cut + 1 :]}\ndigit ::= [0-9]"))
         except RequestError as error:
             refusals.append((seed, str(error)))
     assert refusals

@@ -151,6 +151,11 @@ def test_a_demanded_call_may_have_a_long_enum(qwen, form):
     assert verdicts == [True, False]
 
 
+def test_an_xml_string_with_a_long_limit_can_be_closed(qwen):
+    tools = [Tool(name="a", parameters={"properties": {"b": {"type": "string", "maxLength": 100_000}}})]
+    assert accepts(qwen, call(QwenXml(), "a", b="</parameter or </b>"), Structure(call_format=QwenXml(), tools=tools))
+
+
 def call(form, name, **arguments):
     body = json.dumps({"name": name, "arguments": arguments})
     if isinstance(form, QwenXml):
@@ -159,7 +164,7 @@ def call(form, name, **arguments):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-@BOTH
+@pytest.mark.parametrize("form", [Hermes(), pytest.param(QwenXml(), marks=pytest.mark.slow)], ids=["hermes", "xml"])
 def test_each_of_2000_tools_is_held_to_its_own_schema(qwen, form):
     structure = Structure(call_format=form, tools=many_tools())
     assert accepts(qwen, f"{call(form, 't19', line=19)}\n{call(form, 't1999', line=1999)}", structure)

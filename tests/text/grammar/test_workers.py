@@ -101,6 +101,7 @@ def test_a_worker_that_dies_in_mid_answer_fails_that_answer_alone(qwen, server_p
                 doomed.mask()
 
 
+@pytest.mark.slow
 def test_the_process_that_forks_the_workers_is_replaced_and_ends_on_close(tagless):
     own = Grammars(tagless, len(tagless), tagless.eos_ids)
     own.check(PLAIN)

@@ -8,6 +8,7 @@ from tests.support.harmony import ANALYSIS, FINAL, NEXT, header_of
 from tests.text.grammar.rig import accepts, held_to, many_tools
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", [header_of("t1999"), " to=functions.t1999<|channel|>commentary json<|message|>"])
 def test_one_of_2000_tools_is_held_to_its_own_schema(oss, header):
     structure = Structure(thinking=Thinking.POSSIBLE, tools=many_tools())

@@ -26,7 +26,7 @@ _LIMITS: dict[str, Any] = {
 }
 # Where llguidance's messages point into our grammar or at its own options, which the user has never seen.
 _INTERNALS = re.compile(
-    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| (?s:.*)|<non-verbose/>|<backtrace>(?s:.*)"
+    r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| (?s:.*)|<non-verbose/>|<backtrace>(?s:.*)"
     r"|\. Enable '\w+' option.*"
 )
 _CAUSES = {  # for messages that would mean nothing to the user

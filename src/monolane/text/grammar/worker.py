@@ -32,7 +32,8 @@ TOKEN = struct.Struct("I")
 HEADER_BYTES = 4  # a reply's `Status`, padded so that the mask after it is aligned
 _MESSAGE_BYTES = 2048
 _WATCH_MS = 50
-_HEAVY_S = 0.1  # a worker that takes so long over one step runs at the lowest priority from then on
+_HEAVY_S = 0.1  # a worker that takes so long over one step gives way to other processes from then on
+_HEAVY_NICENESS = 10
 
 
 class Status(enum.IntEnum):
@@ -148,7 +149,8 @@ class _Worker:
             if _peak_bytes() - shared_bytes > order.memory_bytes:
                 self._refuse(Status.REFUSED, f"{TOO_COMPLEX}: it takes more than {order.memory_bytes >> 20} MiB")
             if used_s > _HEAVY_S:
-                os.setpriority(os.PRIO_PROCESS, os.getpid(), 19)
+                with suppress(OSError):  # it may be nicer than that already
+                    os.setpriority(os.PRIO_PROCESS, os.getpid(), _HEAVY_NICENESS)
         os._exit(0)
 
     def reply(self, status: Status, payload: bytes) -> None:
