@@ -41,7 +41,8 @@ def serve(open_pipeline: Callable[[], "Pipeline"], options: ServerOptions, repli
         _deploy(open_pipeline, options, fit_to_cluster(replicas), undo)
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"http://{host}:{options.port}"
-        log.info("Serving with %d replicas at %s", replicas.count, url, extra={"fields": {"url": url}})
+        count = f"{replicas.count} replicas" if replicas.count > 1 else "one replica"
+        log.info("Serving with %s at %s", count, url, extra={"fields": {"url": url}})
         while True:
             signal.pause()
 

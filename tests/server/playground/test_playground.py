@@ -190,7 +190,7 @@ def test_the_drawing_does_not_depend_on_how_text_is_chunked(page):
         """async (text) => {
             const { Prose } = await import("./prose.js");
             const drawings = [];
-            for (const size of [text.length, 3, 17]) {
+            for (const size of [text.length, 7, 23]) {
                 const prose = new Prose(() => {});
                 for (let at = 0; at < text.length; at += size) {
                     prose.text += text.slice(at, at + size);

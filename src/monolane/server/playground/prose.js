@@ -20,6 +20,7 @@ export class Prose {
   #drawnChars = 0;
   #undrawn = element("span", "undrawn");
   #waitingSinceMs = 0; // when the oldest of the undrawn text came
+  #pauseUntilMs = 0;
   #drawing = null;
   #failed = false;
 
@@ -49,15 +50,16 @@ export class Prose {
     this.#waitingSinceMs = performance.now();
     const timer = setInterval(() => this.#showUndrawn(), LATE_MS);
     while (this.#behind) {
+      if (performance.now() < this.#pauseUntilMs) await sleep(this.#pauseUntilMs - performance.now());
       let startMs;
       await (queue = queue.then(() => {
         startMs = performance.now();
         return this.#drawOnce().catch(() => (this.#failed = true));
       }));
       this.#waitingSinceMs = startMs;
+      this.#pauseUntilMs = performance.now() + Math.max(MIN_PAUSE_MS, PAUSE_PER_WAIT * (performance.now() - startMs));
       this.#showUndrawn();
       this.#onChange();
-      if (this.#behind) await sleep(Math.max(MIN_PAUSE_MS, PAUSE_PER_WAIT * (performance.now() - startMs)));
     }
     clearInterval(timer);
   }
