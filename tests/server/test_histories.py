@@ -1,12 +1,14 @@
 """The less usual messages, blocks and tools of each API, and what the model sees of them. Its tokens are scripted."""
 
+import contextlib
 import json
 
 import pytest
 
 from monolane.server.dialects import chat, messages, responses
 from monolane.server.dialects.parts import Part
-from tests.support.serving import CHAT, MESSAGES, RESPONSES, body_for, error_of
+from tests.support.scripted import HARMONY, open_scripted, write_scripted
+from tests.support.serving import CHAT, MESSAGES, RESPONSES, body_for, error_of, running
 
 USER = {"role": "user", "content": "Go."}
 
@@ -108,6 +110,19 @@ def test_arguments_that_only_begin_as_json_are_not_passed_off_as_whole():
     call = Part(0, "call", "id", "write", ['{"path": "a.py" junk'])
     assert call.arguments == {"invalid_arguments": '{"path": "a.py" junk'}
     assert Part(0, "call", "id", "write", ['{"path": "a.py", "text": "hal'], cut_off=True).arguments == {"path": "a.py"}
+
+
+def test_harmony_is_shown_a_response_format_by_its_name_and_count_tokens_counts_it(tmp_path, smollm2):
+    prompts = []
+    pipeline = open_scripted(write_scripted(tmp_path, smollm2, HARMONY, max_positions=2048), prompts.append)
+    form = {"type": "json_schema", "name": "verdict", "description": "Yes or no.", "schema": {"type": "boolean"}}
+    with contextlib.closing(pipeline), running(pipeline) as client:
+        client.ask(RESPONSES, body_for(RESPONSES, max_tokens=1, text={"format": form}))
+        body = body_for(MESSAGES, max_tokens=1, output_config={"format": form})
+        used = client.ask(MESSAGES, body).json["monolane"]["prompt_tokens"]
+        assert client.ask(MESSAGES + "/count_tokens", body).json["input_tokens"] == used
+    assert "## verdict\n\n// Yes or no." in prompts[0]
+    assert '"boolean"' in prompts[1]
 
 
 def test_only_the_allowed_tools_can_be_called(stage):

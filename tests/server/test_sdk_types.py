@@ -85,8 +85,8 @@ PASSING = {
     """,
     "They change only the reply, so other tests cover them": "echo stream_options.include_usage",
 }
-# What `count_tokens` takes only because `messages` does.
-UNCOUNTED = ["output_config.format[*", "compaction[*"]
+# Anthropic's own `count_tokens` ignores this too.
+UNCOUNTED = ["compaction[*"]
 
 SAMPLES = {str: ["f", "g"], int: [2, 3], float: [0.25, 0.75], bool: [False, True], object: [{}, {"a": "b"}]}
 
@@ -228,7 +228,8 @@ def walk(api, pipeline):
         raw = json.dumps(base | {name: value}).encode()
         try:
             if "count_tokens" in api:
-                return as_read(messages.conversation(raw))
+                conversation, schema = messages.counted(raw)
+                return as_read(conversation), schema
             translation = dialect.translate(raw, "model", pipeline)
             return translation.streamed, [vars(turn) | {"input": as_read(turn.input)} for turn in translation.turns]
         except RequestError as error:

@@ -77,7 +77,7 @@ def _posts(service: Service) -> list[Route]:
         return Route(path, Query(service, answer), methods=["POST"])
 
     def count_tokens(body: bytes) -> Json:
-        return {"input_tokens": pipeline.count_tokens(messages.conversation(body))}
+        return {"input_tokens": pipeline.count_tokens(*messages.counted(body))}
 
     return [
         generating("/v1/chat/completions", chat.translate),

@@ -65,6 +65,10 @@ class Request(ChatBody):
     output_format: Format | None = None  # the older place for `output_config.format`
     context_management: _ContextManagement = _ContextManagement()
 
+    @property
+    def formats(self) -> dict[str, Format | None]:
+        return {"output_config.format": self.output_config.format or self.output_format}
+
 
 class _CountRequest(Request):
     compaction: object = None  # Anthropic counts the messages as they were sent
@@ -72,15 +76,16 @@ class _CountRequest(Request):
 
 def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
     body = Request.parse(raw)
-    formats = {"output_config.format": body.output_config.format or body.output_format}
-    turn = body.turn(_chat(body), formats=formats, more_stops=body.stop_sequences)
+    turn = body.turn(_chat(body), formats=body.formats, more_stops=body.stop_sequences)
     reply = MessagesReply(model, shows_reasoning=body.shows_reasoning)
     return Translation(turns=[turn], reply=reply, streamed=body.stream)
 
 
-def conversation(raw: bytes) -> Chat:
-    """What `count_tokens` counts."""
-    return _chat(_CountRequest.parse(raw))
+def counted(raw: bytes) -> tuple[Chat, Json | None]:
+    """What `count_tokens` counts: the conversation, and the answer's schema, which some prompts show."""
+    body = _CountRequest.parse(raw)
+    structure = body.structure(body.formats)
+    return _chat(body), structure.json_schema if structure else None
 
 
 def _chat(body: Request) -> Chat:
