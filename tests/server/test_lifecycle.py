@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -197,6 +198,25 @@ def test_a_soak_with_dropped_requests_keeps_answers_right_and_leaks_nothing(stag
     status = stage.pipeline.engine.status()
     assert status.pages_cached + status.pages_free == stage.pipeline.info.page_count
     assert grown < 200 * 25  # the caches take in a few objects for each new prompt, and a request makes hundreds
+
+
+def test_a_request_whose_grammar_is_refused_leaves_nothing_behind(stage, monkeypatch):
+    generations, submit = [], stage.pipeline.submit
+
+    def remembered(turn, wake):
+        generation = submit(turn, wake)
+        generations.append(weakref.ref(generation))
+        return generation
+
+    monkeypatch.setattr(stage.pipeline, "submit", remembered)
+    assert stage.client.ask(CHAT, body_for(CHAT, structured_outputs={"regex": "("}, stream=True)).status == 400
+    [generation] = generations
+
+    def collected():
+        gc.collect()
+        return generation() is None
+
+    wait_until(collected)
 
 
 def test_a_lost_device_fails_every_request_in_flight_and_ends_the_server(scripted_folder):

@@ -1,6 +1,7 @@
 """Carries a request's events from the engine's thread to the event loop, in as few steps as feel instant."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -59,6 +60,8 @@ class Feed:
             done = asyncio.Event()
             future.add_done_callback(lambda _: self._set_soon(done))
             await self.within(None, done.wait)
+        if error := future.exception():
+            raise copy.copy(error)  # the future would keep its own error's traceback, and with it the whole request
         return future.result()
 
     def listen(self) -> None:
