@@ -1,7 +1,11 @@
 """What a turn may ask of its answer: a least length, special tokens, a thinking budget, a cache of its own."""
 
+import contextlib
 import functools
+import gc
 import json
+import threading
+import weakref
 
 import pytest
 
@@ -40,6 +44,19 @@ def test_a_complete_structure_ends_the_answer_before_min_tokens(saying):
 def test_a_stop_string_counts_only_after_min_tokens(saying, min_tokens, text):
     out = saying("one, two, three, four").generate("x", SamplingParams(min_tokens=min_tokens, stop=","))
     assert (out.text, out.stop_reason) == (text, ",")
+
+
+def test_a_turn_whose_grammar_is_refused_leaves_nothing_behind(saying):
+    turn = Turn(input=Chat(messages=HELLO), params=SamplingParams(structured_outputs={"regex": "("}))
+    with contextlib.suppress(MonolaneError):
+        saying(None)._pipeline.start(turn)
+        pytest.fail("the regex was taken")
+    for thread in threading.enumerate():
+        if thread.name == "monolane-grammar":
+            thread.join(60)
+    kept, turn = weakref.ref(turn), None
+    gc.collect()
+    assert kept() is None
 
 
 def test_special_tokens_are_kept_on_request(saying):

@@ -95,7 +95,8 @@ class Batch:
         try:
             yield
         except BusyError:
-            self._running.pop(place, None)
+            if refused := self._running.pop(place, None):
+                refused.cancel()
             if not self._running:
                 raise
             self._waiting.appendleft(place)

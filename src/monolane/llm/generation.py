@@ -38,7 +38,7 @@ class Generation:
         self._on_update = on_update
         self._ticket = Submission(engine, request, on_update)
         self.compiled = self._ticket.accepted  # done when any grammar has compiled; it raises if the turn is refused
-        weakref.finalize(self, self._ticket.cancel)  # nobody could read the answer any more
+        self._release = weakref.finalize(self, self._ticket.cancel)  # nobody could read the answer any more
 
     @property
     def stats(self) -> Stats:
@@ -64,9 +64,10 @@ class Generation:
 
     def cancel(self) -> None:
         """Stops the work. No more events follow, not even `Finished`."""
-        if not self._over:
-            self._over = True
-            self._ticket.cancel()
+        was_over, self._over = self._over, True
+        # This also unregisters the finalizer, which would keep us alive through the traceback of a refusal.
+        self._release()
+        if not was_over:
             self._updates.put(Update(time_s=time.perf_counter(), finish="cancelled"))  # frees a waiting reader
 
     def _read(self, updates: list[Update]) -> list[Event]:
