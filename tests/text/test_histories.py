@@ -21,7 +21,7 @@ WITH_TOOLS = [
 ]
 WITHOUT_TOOLS = [
     *("qwen2", "qwen2_base", "llama3", "llama3_1_v2", "smollm2", "mistral", "mistral_v2", "mistral_v3"),
-    *("deepseek_r1_distill", "deepseek_r1_distill_v2"),
+    *("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v2"),
 ]
 # The rules of Mistral's templates from v0.3 to Nemo, which the `trl` wheel lacks: ids of nine characters, turns that
 # alternate around the calls, and a system prompt that shows only in a last message of the user's.
@@ -66,7 +66,7 @@ def history(words):
 
 
 def marks(value):
-    return re.findall(r"mark_\d+_[a-z]?", str(value))
+    return re.findall(r"mark_\d+_[a-c]?", str(value))
 
 
 @pytest.fixture(scope="module")
