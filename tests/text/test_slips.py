@@ -17,7 +17,7 @@ from monolane.text.qwen_xml import QwenXml
 from monolane.text.tools import Tool
 from tests.text.test_parser import TAGS, tagged
 
-PROPERTIES = {"path": {"type": "string"}, "content": {"type": "string"}, "edits": {"type": "array"}}
+PROPERTIES = {"path": {"type": "string"}, "content": {"type": "string"}, "edits": {"type": "array"}, "type": {}}
 XML, HERMES = QwenXml(), Hermes()
 
 
@@ -159,6 +159,8 @@ def test_text_after_an_xml_call_is_kept_and_a_draft_does_not_hold_up_the_reasoni
         ('"arguments": {"edits": [1, 2}}', []),
         ('"arguments": {"edits": 1.}}', []),
         ('"arguments": {', []),
+        ('"arguments": {"path": "a"}, "type": "file"}}', []),
+        ('"input": {"path": "a"}}', []),
         ('"content": "b", "arguments": {"path": "a"}}', []),
     ],
 )

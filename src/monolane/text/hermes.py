@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monolane.text.calls import CALL_OPEN
@@ -30,7 +30,7 @@ class Hermes:
         return ()  # an answer may well be JSON
 
     def reader(self, tools: Sequence[Tool]) -> "HermesReader":
-        return HermesReader()
+        return HermesReader(tools)
 
     def grammar(self, tool: Tool, lark: Lark) -> str:
         head = literal(f'{{"name": "{tool.name}", "arguments": ')
@@ -40,13 +40,14 @@ class Hermes:
 class HermesReader:
     """Streams the arguments when the name comes first, as it nearly always does, and reads any other call whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Sequence[Tool]) -> None:
         self.name: str | None = None
         self.rejected = False
         self.ended = False
         self.overrun = False
         self.complete = False
         self.rest: list[str] = []
+        self._tools = tools
         self._head = ""  # the first `_HEAD_CHARS` of `_unread`
         self._unread: list[str] = []
         self._in_unread_string = False
@@ -69,6 +70,9 @@ class HermesReader:
         if self.name is None:
             return self._read_whole()
         after = _CALL_END.sub("", self._arguments.after, count=1)
+        labels = self._arguments.after.removesuffix(after)
+        if any(f'"{key}"' in labels for key in self._declared(self.name).intersection(_LABEL_KEYS)):
+            return ""  # it is an argument that a stray brace has left outside
         if self.ended and after:  # a second call within the same tags
             self.rest = [Tag(CALL_OPEN), after]
         elif '"' in after:  # a brace in a string has closed the object early, or a stray one has
@@ -77,6 +81,10 @@ class HermesReader:
             self.rest = [after]
         passed, self.complete = self._arguments.close(by_model)
         return passed
+
+    def _declared(self, name: str) -> set[str]:
+        schema = next((tool.parameters for tool in self._tools if tool.name == name), None) or {}
+        return set(properties) if isinstance(properties := schema.get("properties"), Mapping) else set()
 
     def _read_head(self, text: str) -> str:
         """Gives the text from the start of the arguments on, once they follow a name."""
@@ -96,7 +104,7 @@ class HermesReader:
     def _read_whole(self) -> str:
         try:
             call = _object("".join(self._unread))
-            text = json.dumps(_arguments(call), allow_nan=False)
+            text = json.dumps(_arguments(call, self._declared(call["name"])), allow_nan=False)
             if re.fullmatch(NAME_PATTERN, call["name"]):
                 self.name, self.complete = call["name"], True
                 return text
@@ -120,12 +128,13 @@ def _without_contradiction(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _arguments(call: dict[str, Any], declared: set[str]) -> dict[str, Any]:
     """Models also write them as JSON text, or beside the name with no object of their own."""
     key = next((key for key in _ARGUMENTS_KEYS if key in call), None)
-    if key is None:
-        return {key: value for key, value in call.items() if key != "name"}
-    if call.keys() - {key, *_LABEL_KEYS}:
+    outside = call.keys() - {key, "name"} - (set(_LABEL_KEYS) - declared)
+    if key is None and outside <= declared:
+        return {key: value for key, value in call.items() if key in outside}
+    if key is None or outside:
         raise ValueError("some arguments are outside their object")
     arguments = call[key] or {}
     return _object(arguments if isinstance(arguments, str) else json.dumps(arguments))
