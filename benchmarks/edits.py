@@ -5,13 +5,17 @@ python benchmarks/edits.py [MODEL]
 
 import json
 import sys
+from contextlib import closing
 from dataclasses import asdict
 
 from transformers import AutoTokenizer
 
-from monolane import LLM, SamplingParams
+from monolane import SamplingParams
+from monolane.backends import BackendOptions
+from monolane.bench.measure import generate
 from monolane.bench.speculation import contrast
 from monolane.llm.events import Stats
+from monolane.llm.pipeline import Pipeline
 
 STATISTICS = """import math
 
@@ -115,19 +119,22 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", backend: str = "aut
     tokenizer = AutoTokenizer.from_pretrained(model)
     texts: list[str] = []
 
-    def answer(prompt: str) -> Stats:
-        output = llm.generate(prompt, GREEDY)
+    def answer(prompt: str, speculate: bool) -> Stats:
+        output = generate(pipeline, prompt, GREEDY, speculate=speculate)
         texts.append(output.text)
         return output.stats
 
-    with LLM(model, backend, max_model_len=1024, kv_cache_gb=0.2) as llm:
+    options = BackendOptions(backend=backend, max_model_len=1024, kv_cache_gb=0.2)
+    with closing(Pipeline.open(model, options)) as pipeline:
         for name, (request, code, change, sign) in EDITS.items():
             *history, opening = conversation(request, code, change)
             prompt = f"{tokenizer.apply_chat_template(history, tokenize=False, add_generation_prompt=True)}"
             prompt += opening["content"]
-            llm.generate(prompt, SamplingParams(max_tokens=1))  # so that every timed answer has the same cached KV
+            generate(
+                pipeline, prompt, SamplingParams(max_tokens=1)
+            )  # so that every timed answer has the same cached KV
             texts.clear()
-            speeds = asdict(contrast(llm, [prompt] * 2, answer))
+            speeds = asdict(contrast(pipeline, [prompt] * 2, answer))
             print(json.dumps({"edit": name, "made": sign in texts[0], "same": len(set(texts)) == 1, **speeds}))
 
 

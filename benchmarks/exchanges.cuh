@@ -1,10 +1,14 @@
 // The kernel's exchanges and nothing else, each waiting on the last. exchanges.py runs it, after the kernel's
-// constants.
-#include "residual.cuh"
-#include "stream_bulk.cuh"
-#include "watchdog.cuh"
+// constants and its stream.
+#include "decode.cuh"
 
 namespace monolane {
+
+struct Mail : CommonMail {
+  VectorBox<HIDDEN> other;
+};
+
+constexpr u32 WHOLE_RING_BYTES = RING_END - SCRATCH_OFFSET;
 
 template <class Visit>
 DEVICE void for_each_row(Visit visit) {
@@ -28,26 +32,24 @@ DEVICE void reduce(const Launch& launch, u32 round) {
 }
 
 // Every SM sends its rows of a vector, and reads all of it. A word that holds something else spoils the SM's values.
-template <int VALUES>
-DEVICE void broadcast(VectorBox<VALUES>& box, u32 round) {
-  static_assert(SHARDS > 1 || VALUES >= HIDDEN);
-  if (!holds_row(0)) return;  // nothing would show when this SM had read the box
+DEVICE void broadcast(VectorBox<HIDDEN>& box, u32 round) {
+  if (!holds_row(0)) return;  // it sends nothing, so the others could not know when it had read the box
   for_each_row([&](u32 row, float&) {
     if (row % 2 == 0) send<1>(box, 0, row, ~round, round);
   });
   Pack<u32, 2> pairs[ceil_div(HIDDEN / 4, CONSUMERS)];
   const auto word_of = [](int i) { return 2 * (i * CONSUMERS + thread_index()); };
   receive(Wait::VECTOR, round, pairs,
-          [&](int i) { return Poll{word_of(i) < HIDDEN / 2, box.template nearest<1>() + word_of(i)}; });
+          [&](int i) { return Poll{word_of(i) < HIDDEN / 2, box.nearest<1>() + word_of(i)}; });
   if (word_of(0) < HIDDEN / 2 && pairs[0].at[0] != ~round) shared().residual[0][0] = -1;
 }
 
 // The kernel's own producer at its usual pace, with this thread also standing in for the consumers of its chunks.
 DEVICE void stream_until_done(const Launch& launch) {
   constexpr u32 CHUNK_BYTES = 16 << 10;
-  constexpr u32 AHEAD = RING_BYTES / CHUNK_BYTES - 2;
+  constexpr u32 AHEAD = WHOLE_RING_BYTES / CHUNK_BYTES - 2;
   RingState& ring = shared().ring;
-  Producer producer(launch);
+  Producer producer(launch, WHOLE_RING_BYTES);
   u32 started = 0;
   for (u32 landed = 0; landed < started || !peek_shared(&shared().consumers_done); ++landed) {
     for (; started == landed || (started < landed + AHEAD && !peek_shared(&shared().consumers_done)); ++started) {
@@ -61,7 +63,9 @@ DEVICE void stream_until_done(const Launch& launch) {
 
 // A value starts as its row plus its shard's number.
 DEVICE void exchange_again_and_again(const Launch& launch) {
+  if (launch.job_count == 0) return report_sizes(launch, sizeof(Mail));
   Shared& s = shared();
+  Mail& mail = *reinterpret_cast<Mail*>(launch.mail);
   if (thread_index() == 0) {
     for (Barrier& barrier : s.ring.landed) barrier_init(barrier, 1);
     for (Barrier& barrier : s.ring.released) barrier_init(barrier, 1);
@@ -82,7 +86,7 @@ DEVICE void exchange_again_and_again(const Launch& launch) {
     if (SHARDS > 1) {
       reduce(launch, round);
     } else {
-      round % 2 == 0 ? broadcast(launch.mail->residual, round) : broadcast(launch.mail->gated, round);
+      broadcast(round % 2 == 0 ? mail.residual : mail.other, round);
     }
     sync_consumers();  // as every product has one. It keeps a sender from getting two rounds ahead of a reader
   }

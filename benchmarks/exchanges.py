@@ -15,19 +15,17 @@ from statistics import median
 
 import torch
 
-from monolane.backends.cuda import Gpu
-from monolane.backends.inboxes import Inboxes
-from monolane.backends.kernel_run import HostMemory
-from monolane.backends.machine import Machine
-from monolane.backends.pace import choose_pace
-from monolane.backends.peers import ALONE
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel import abi
+from monolane.kernel.gpu import Gpu
+from monolane.kernel.launch import Kernel
+from monolane.kernel.machine import Machine
+from monolane.kernel.pace import choose_pace
 from monolane.kernel.plan import Plan
-from monolane.kernel.source import constants
+from monolane.kernel.source import prologue
 from monolane.models import Model, describe
-from monolane.progress import silent
+from monolane.peers import ALONE
 
 
 def exchange_us(
@@ -35,27 +33,20 @@ def exchange_us(
 ) -> dict[str, float]:
     """From the difference between a long launch and one of a single round, so that launching does not count."""
     info, plan = machine.info, Plan.of(model, torch.bfloat16, machine.info.target, ranks)
-    source = f"{constants(plan)}constexpr unsigned long long STREAM_BYTES = {stream_bytes};\n"
-    launch = machine.load(source + Path(__file__).with_suffix(".cuh").read_text(), plan.blocks, silent)
-    inboxes, host = Inboxes(plan, info.device, ALONE), HostMemory(plan, info.device, ALONE)
-    mail = torch.empty(plan.mail_bytes, dtype=torch.uint8, device=info.device)
+    source = f"{prologue(plan)}constexpr unsigned long long STREAM_BYTES = {stream_bytes};\n"
+    kernel = Kernel(machine, plan, source + Path(__file__).with_suffix(".cuh").read_text(), ALONE)
     weights = torch.randint(256, (stream_bytes,), dtype=torch.uint8, device=info.device)
-    rows = torch.arange(plan.attention.hidden, device=info.device)
+    rows = torch.arange(model.head.hidden, device=info.device)
     expected = rows.repeat(plan.local_shards, 1) + (plan.local_shards - 1) / 2
 
     def seconds(count: int, streaming: bool) -> float:
         results = torch.zeros_like(expected)
-        arguments = abi.Launch(
-            weights=weights.data_ptr() if streaming else None,
-            mail=mail.zero_().data_ptr(),
-            signals=host.signals.ctypes.data,
-            timeout_ns=info.timeout_ns,
-            pace=choose_pace(plan, info.bandwidth_bytes_per_s, [0]),
-            jobs=(abi.Job(logits=results.data_ptr(), max_tokens=count),),
-            inboxes=inboxes.for_next_launch(),
-        )
+        arguments = kernel.next_arguments()
+        arguments.weights = weights.data_ptr() if streaming else None
+        arguments.pace = choose_pace(plan, info.bandwidth_bytes_per_s, [0])
+        arguments.job_count, arguments.jobs = 1, (abi.Job(logits=results.data_ptr(), max_tokens=count),)
         start_s = time.perf_counter()
-        ended = launch(arguments)
+        ended = kernel.launcher(arguments)
         while not ended():
             time.sleep(0)
         time_s = time.perf_counter() - start_s

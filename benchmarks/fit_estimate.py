@@ -17,10 +17,10 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from monolane.backends.cards import CARDS, Card
-from monolane.checkpoint.formats import Kind
 from monolane.estimate.opening import open_workload
-from monolane.estimate.timing import FITTED_CARD, Costs, Phase, token_us
+from monolane.estimate.timing import FITTED_CARD, Costs, SizedPhase, token_us
+from monolane.kernel.cards import CARDS, Card
+from monolane.weights.formats import Kind
 
 RESULTS = sorted((Path(__file__).parent / "results").glob("*.jsonl"))
 # All their rows stay out of the fit.
@@ -50,7 +50,7 @@ class Measurement:
     precision: str
     context: int
     tokens_per_s: float
-    halves: Sequence[Sequence[Phase]]  # of a token in each half of the answer: attention may gain a phase between them
+    halves: Sequence[Sequence[SizedPhase]]  # a token in each half of the answer: attention may gain a phase between
 
     @property
     def shape(self) -> str:

@@ -8,13 +8,13 @@ import json
 import torch
 
 from monolane.backends import BackendOptions
-from monolane.backends.cuda import Gpu
 from monolane.backends.kernel import KernelBackend
-from monolane.backends.machine import Machine
-from monolane.backends.protocol import Job
 from monolane.bench.prompts import random_prompt
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
+from monolane.jobs import Job
+from monolane.kernel.gpu import Gpu
+from monolane.kernel.machine import Machine
 from monolane.models import describe
 from monolane.sampling import Sampling
 
@@ -29,7 +29,7 @@ def token_times(
         max_model_len=context + tokens, kv_cache_gb=0.2, speculate="off", tensor_parallel_size=ranks
     )
     backend = KernelBackend(machine, describe(checkpoint), checkpoint.tensors, torch.bfloat16, options)
-    prompt, pages = random_prompt(context, backend.info.vocab), range(backend.info.page_count)
+    prompt, pages = random_prompt(context, backend.info.vocab), backend.info.capacity.lone_pages(context + tokens)
     backend.prefill(prompt[:-1], 0, pages)
     job = Job(tokens=prompt, prompt_tokens=context, pages=pages, max_tokens=tokens, sampling=Sampling())
     with backend.profile() as profile:

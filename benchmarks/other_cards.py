@@ -2,13 +2,14 @@
 
 import argparse
 import json
+from contextlib import closing
 from dataclasses import asdict
 
 from monolane.backends import BackendOptions
-from monolane.backends.limits import PLAIN_LOADS, RTX_4090, Limits, imposed
 from monolane.bench.measure import measure
-from monolane.bench.subject import open_llm
+from monolane.bench.subject import open_pipeline
 from monolane.errors import MonolaneError
+from monolane.kernel.limits import PLAIN_LOADS, RTX_4090, Limits, imposed
 
 WAYS = {"as it is": Limits(), "plain loads": PLAIN_LOADS, "RTX 4090's limits": RTX_4090}
 
@@ -16,12 +17,12 @@ WAYS = {"as it is": Limits(), "plain loads": PLAIN_LOADS, "RTX 4090's limits": R
 def time_shape(shape: str, way: str, arguments: argparse.Namespace) -> dict[str, object]:
     options = BackendOptions(backend=arguments.backend, quantization=arguments.quantization, speculate="off")
     with imposed(WAYS[way]):
-        llm = open_llm(shape, arguments.context + arguments.tokens, options, random_weights=True)
-    with llm:
-        backend = llm._pipeline.engine.backend
+        pipeline = open_pipeline(shape, arguments.context + arguments.tokens, options, random_weights=True)
+    with closing(pipeline):
+        backend = pipeline.engine.backend
         if not hasattr(backend, "machine"):
             raise MonolaneError(f"the kernel does not run here: {backend.info}")
-        speed = measure(llm, arguments.context, arguments.tokens)
+        speed = measure(pipeline, arguments.context, arguments.tokens)
         conditions = {"model": shape, "way": way, "device": backend.info.device_name, "tokens": arguments.tokens}
         target = asdict(backend.machine.info.target)
         return {**conditions, "quantization": arguments.quantization, **target, **asdict(speed)}

@@ -33,8 +33,8 @@ def open_clocked(model: str) -> Any:
     from types import SimpleNamespace
 
     from monolane.backends import BackendOptions
-    from monolane.backends.protocol import Token
     from monolane.engine.request import Request, Update
+    from monolane.jobs import Token
     from monolane.llm.pipeline import Pipeline
 
     pipeline: Any = Pipeline.open(model, BackendOptions(backend="torch"))

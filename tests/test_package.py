@@ -15,12 +15,14 @@ LAYERS = [
     {"llm"},
     {"text"},
     {"engine"},
-    {"backends"},
+    {"backends", "ranks"},
     {"kernel"},
+    {"prefill"},
     {"models"},
     {"blocks"},
-    {"checkpoint"},
-    {"fused", "laneformer", "errors", "progress", "sampling"},
+    {"checkpoint", "memory"},
+    {"weights"},
+    {"fused", "laneformer", "errors", "jobs", "peers", "progress", "sampling"},
 ]
 ROOT = Path(monolane.__file__).parent
 

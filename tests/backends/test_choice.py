@@ -6,9 +6,9 @@ import torch
 
 from monolane import backends
 from monolane.backends import BackendOptions, capacity, choice, cuda_versions, open_backend
-from monolane.backends.cards import datasheet_bandwidth
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
+from monolane.kernel.cards import datasheet_bandwidth
 from monolane.models import describe
 from tests.support.checkpoints import write_checkpoint
 
@@ -50,8 +50,9 @@ def test_other_spellings_of_a_type_are_taken():
 def choose(tmp_path, monkeypatch):
     """What `open_backend` would open for FP32 files on a pretended card: its name, its type and its note."""
     checkpoint = Checkpoint.open(write_checkpoint(tmp_path, dtype=torch.float32))
-    kernel = SimpleNamespace(open=lambda name, model, source, dtype, *_: (name, dtype, None))
-    monkeypatch.setitem(sys.modules, "monolane.backends.kernel", SimpleNamespace(KernelBackend=kernel))
+    monkeypatch.setattr(backends, "Gpu", lambda: "hip" if torch.version.hip else "cuda")
+    monkeypatch.setattr(backends, "Simulator", lambda target: "sim")
+    monkeypatch.setattr(backends, "KernelBackend", lambda name, model, source, dtype, *_: (name, dtype, None))
     monkeypatch.setattr(backends, "TorchBackend", lambda model, source, dtype, *rest: ("torch", dtype, rest[2]))
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -104,7 +105,7 @@ def plan(tmp_path, monkeypatch):
         """The context, and the pool in bytes, beside 16 GB of weights."""
         monkeypatch.setattr(capacity, "free_bytes", lambda device: int(free_gb * GB))
         result = capacity.plan_capacity(model, torch.bfloat16, BackendOptions(**options), torch.device(device), 16 * GB)
-        return result.max_positions, result.page_count * model.cache_shape.page_tokens * TOKEN_BYTES
+        return result.max_positions, result.page_count * result.page_tokens * TOKEN_BYTES
 
     return plan
 

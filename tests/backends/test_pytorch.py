@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from monolane.backends.protocol import JobError
+from monolane.jobs import JobError
 from monolane.sampling import Sampling
 from tests.backends.torch_rig import TOKENS, drain, forced_logits, job, load
 from tests.support.checkpoints import reference_logits, write_checkpoint
@@ -31,7 +31,7 @@ def test_the_error_in_16_bits_is_within_the_bound(tmp_path, family, dtype):
 @pytest.mark.parametrize("fault", ["zeroed keys", "wrong page", "wrong RoPE"])
 def test_random_checkpoints_show_a_fault_in_attention(tmp_path, family, fault):
     backend = load(write_checkpoint(tmp_path, family))
-    pool, table = backend.network.pool, backend.network.rope_table
+    (pool,), (table,) = backend.network.pools.values(), backend.network.rope_tables.values()
     faults = {
         "zeroed keys": lambda: pool[:, :, :, :, 0].zero_(),
         "wrong page": lambda: pool[:, 7].copy_(pool[:, 7].flip(0)),
@@ -62,7 +62,7 @@ def test_a_run_cut_in_two_gives_the_same_tokens_penalties_included(folder):
 
 
 def test_a_masked_job_waits_for_each_mask_while_its_neighbour_goes_on(folder):
-    run = load(folder).decode([job([5], 9, masked=True, pages=[0]), job([6], 9, pages=[1])])
+    run = load(folder).decode([job([5], 9, masked=True, pages=[[0]]), job([6], 9, pages=[[1]])])
     assert [len(tokens) for tokens in run.read()] == [0, 1]
     run.send_mask(0, only(319))
     assert run.read()[0][0].id == 319
@@ -70,7 +70,7 @@ def test_a_masked_job_waits_for_each_mask_while_its_neighbour_goes_on(folder):
 
 
 def test_a_job_error_comes_after_the_tokens_before_it(folder):
-    run = load(folder).decode([job([6], 9, pages=[1]), job([5], 9, masked=True, pages=[0])])
+    run = load(folder).decode([job([6], 9, pages=[[1]]), job([5], 9, masked=True, pages=[[0]])])
     run.send_mask(1, only())
     assert [len(tokens) for tokens in run.read()] == [1, 0]
     assert not run.over

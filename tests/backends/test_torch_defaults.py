@@ -7,10 +7,10 @@ import torch
 
 from monolane.backends import BackendOptions, open_backend
 from monolane.backends.kernel import KernelBackend
-from monolane.backends.sim import Simulator
 from monolane.checkpoint.folder import Checkpoint
+from monolane.kernel.sim import Simulator
 from monolane.models import describe
-from tests.backends.torch_rig import PAGES, TOKENS
+from tests.backends.torch_rig import TOKENS, pages_of
 from tests.support.checkpoints import write_checkpoint
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -18,7 +18,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 
 class Uncompiled(Simulator):
     def load(self, *what):
-        return None
+        return lambda arguments: lambda: True
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def test_the_logits_are_the_same(checkpoint):
 
     def logits():
         network = open_backend(checkpoint, model, BackendOptions(backend="torch", kv_cache_gb=1e-3)).network
-        return network.logits(network.advance(TOKENS, 0, PAGES))
+        return network.logits(network.advance(TOKENS, 0, pages_of(network)))
 
     usual = logits()
     with other_defaults():
@@ -57,7 +57,8 @@ def test_the_kernel_gets_the_same_memory(checkpoint):
         backend = KernelBackend(
             Uncompiled(), model, checkpoint.tensors, torch.bfloat16, BackendOptions(kv_cache_gb=1e-3)
         )
-        return {name: (each.device, each.nbytes) for name, each in vars(backend).items() if torch.is_tensor(each)}
+        held = vars(backend) | vars(backend.kernel)
+        return {name: (each.device, each.nbytes) for name, each in held.items() if torch.is_tensor(each)}
 
     usual = buffers()
     with other_defaults():

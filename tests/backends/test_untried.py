@@ -12,12 +12,12 @@ import torch
 
 from monolane.backends import BackendOptions
 from monolane.backends.kernel import KernelBackend
-from monolane.backends.peers import ALONE, Alone
-from monolane.backends.ranks.group import Group, Meeting
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.kernel.cache import HEADERS
 from monolane.models import describe
+from monolane.peers import ALONE, Alone
+from monolane.ranks.group import Group, Meeting
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import decode, new_job, open_machine, prefilled, random_tokens
 
@@ -34,7 +34,7 @@ class Untried:
     def load(self, *what):
         with COMPILING:
             launch = self._machine.load(*what)
-        return lambda arguments: self._tamper(arguments) or launch(arguments)
+        return lambda arguments: (arguments.job_count and self._tamper(arguments)) or launch(arguments)
 
 
 def load(folder, machine, peers=ALONE):
@@ -57,23 +57,23 @@ def hybrid(tmp_path_factory):
 def mi300x(tmp_path_factory):
     """Its kernel has GELU for SiLU if given a pace, which plain loads do not use. So one build is sound or faulty."""
     headers = shutil.copytree(HEADERS, tmp_path_factory.mktemp("planted") / "device")
-    text = (headers / "mlp.cuh").read_text()
+    text = (headers / "blocks/mlp.cuh").read_text()
     right, wrong = "[](float gate, float up) { return swish(gate", "self.launch.pace.ns_per_mb ? 1.702f : 1.0f"
     assert text.count(right) == 1
-    (headers / "mlp.cuh").write_text(text.replace(right, f"[&]{right[2:]}, {wrong}"))
+    (headers / "blocks/mlp.cuh").write_text(text.replace(right, f"[&]{right[2:]}, {wrong}"))
     return partial(Untried, open_machine("sim_as_mi300x", sms=2, headers=headers))
 
 
 def test_a_sound_kernel_is_labelled_and_the_check_leaves_no_trace(llama, mi300x):
     caches, generator = [], torch.get_rng_state()
     checked, unchecked = (
-        load(llama, mi300x(lambda launch: caches.append(launch.cache))),
+        load(llama, mi300x(lambda launch: caches.append(launch.pools[0].start))),
         load(llama, mi300x(untried=False)),
     )
     assert str(checked.info).endswith("(compiled and simulated, not yet run on hardware)")
-    assert (unchecked.info.note, unchecked.launches) == (None, 0)
+    assert (unchecked.info.note, unchecked.kernel.launches) == (None, 0)
     assert len(caches) == 3
-    assert checked.network.pool.data_ptr() not in caches
+    assert next(iter(checked.network.pools.values())).data_ptr() not in caches
     assert torch.equal(torch.get_rng_state(), generator)
     prompt = random_tokens(checked, 9)
     assert torch.equal(*(decode(each, prompt, prefilled(each, prompt, 2), 2)[1] for each in (checked, unchecked)))
@@ -89,7 +89,7 @@ def test_a_kernel_with_a_slightly_wrong_gate_is_refused(llama, mi300x):
 
 
 def turn_too_little(launch):
-    launch.rope -= 32 * 4  # one position of heads of 32
+    launch.ropes[0] -= 32 * 4  # one position of heads of 32
 
 
 def lose_the_split(launch):
@@ -127,7 +127,7 @@ def test_a_fault_in_any_kind_of_pass_is_refused_by_name(llama, mi300x, tamper, v
 
 def test_a_mismatch_on_one_text_alone_is_taken_for_a_near_tie(llama, mi300x):
     backend = load(llama, mi300x(lambda launch: turn_too_little(launch) if launch.record_tag <= 3 else None))
-    assert backend.launches == 6
+    assert backend.kernel.launches == 6
 
 
 def on_two_ranks(folder, tampers):
@@ -147,7 +147,7 @@ def test_ranks_with_experts_and_state_pass_or_refuse_together(hybrid):
     assert on_two_ranks(hybrid, [(), ()]) == ["compiled and simulated, not yet run on hardware"] * 2
 
     def share_a_state(launch):
-        launch.jobs[1].states[1] = launch.jobs[0].states[0]
+        launch.jobs[1].slots[1] = launch.jobs[0].slots[0]
 
     assert all("wide passes differ" in verdict for verdict in on_two_ranks(hybrid, [(), (share_a_state,)]))
 
@@ -167,7 +167,7 @@ def test_the_kernel_gets_masks_at_the_devices_address_for_them(llama, mi300x):
 
     peers, launches = Elsewhere(), []
     backend = load(llama, mi300x(lambda launch: launches.append(launch) or "not launched", untried=False), peers)
-    backend.decode([new_job(backend, [1], [0], 1, masked=masked) for masked in (False, True)])
+    backend.decode([new_job(backend, [1], [[0]], 1, masked=masked) for masked in (False, True)])
     assert [job.mask for job in launches[0].jobs[:2]] == [None, 2**40 + peers.size_bytes // 8]
 
 
@@ -175,4 +175,4 @@ def test_the_kernel_gets_masks_at_the_devices_address_for_them(llama, mi300x):
 @pytest.mark.parametrize("machine", ["cuda", "cuda_as_rtx4090"])
 @pytest.mark.parametrize("model", ["llama", "hybrid"])
 def test_the_check_passes_on_this_gpu(request, model, machine):
-    assert load(request.getfixturevalue(model), Untried(open_machine(machine))).launches >= 2
+    assert load(request.getfixturevalue(model), Untried(open_machine(machine))).kernel.launches >= 2

@@ -1,11 +1,12 @@
 import json
 import time
+from contextlib import closing
 
 import pytest
 
 from monolane.backends import BackendOptions
 from monolane.bench.measure import Speed, measure
-from monolane.bench.subject import open_llm
+from monolane.bench.subject import open_pipeline
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -13,12 +14,12 @@ def test_speed_is_that_of_the_backend_whatever_the_checkpoint_asks_for(tmp_path)
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
     wishes = {"do_sample": True, "temperature": 0.6, "repetition_penalty": 1.1, "eos_token_id": list(range(60))}
     (folder / "generation_config.json").write_text(json.dumps(wishes))
-    with open_llm(str(folder), 110, BackendOptions(backend="torch")) as llm:
-        backend, jobs, passes_s = llm._pipeline.engine.backend, [], []
+    with closing(open_pipeline(str(folder), 110, BackendOptions(backend="torch"))) as pipeline:
+        backend, jobs, passes_s = pipeline.engine.backend, [], []
         decode, logits = backend.decode, backend.network.logits
         backend.decode = lambda given: jobs.extend(given) or decode(given)
         backend.network.logits = lambda x: time.sleep(0.02) or passes_s.append(time.perf_counter()) or logits(x)
-        speed = measure(llm, context=100, tokens=10, repeats=1)
+        speed = measure(pipeline, context=100, tokens=10, repeats=1)
     assert {(job.sampling.temperature, job.sampling.penalises, job.stop_ids) for job in jobs} == {
         (0, False, frozenset())
     }

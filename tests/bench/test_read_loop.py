@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from monolane.backends.cards import datasheet_bandwidth
 from monolane.kernel import hiprtc, nvrtc, read_loop, rocm
+from monolane.kernel.cards import datasheet_bandwidth
 
 NEEDS_NVRTC = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 NEEDS_HIPRTC = pytest.mark.skipif(not rocm.library_path("hiprtc"), reason="no hipRTC in PyTorch or ROCM_PATH")

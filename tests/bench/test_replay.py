@@ -1,6 +1,7 @@
 """The kernel is a clockwork here, so the true speeds are known."""
 
 import json
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,9 @@ from typer.testing import CliRunner
 from monolane import MonolaneError
 from monolane.backends import BackendOptions
 from monolane.bench.edits import Edit, write_edits
-from monolane.bench.measure import speculates
 from monolane.bench.replay import Script, measure_replay
 from monolane.bench.speculation import Totals
-from monolane.bench.subject import open_llm
+from monolane.bench.subject import open_pipeline
 from monolane.cli import app
 from tests.support.checkpoints import write_checkpoint
 from tests.support.clockwork import install_clockwork
@@ -44,9 +44,8 @@ def test_the_total_speed_is_all_tokens_over_all_time():
 
 def test_a_copy_takes_an_eighth_of_the_passes(tiny, monkeypatch):
     install_clockwork(monkeypatch, lambda jobs: 0.01)
-    with open_llm(tiny, len(COPY), TORCH) as llm:
-        result = measure_replay(llm, [COPY])
-        assert not speculates(llm._pipeline)
+    with closing(open_pipeline(tiny, len(COPY), BackendOptions(backend="torch", speculate="lookup"))) as pipeline:
+        result = measure_replay(pipeline, [COPY])
     assert (result.off.tokens_per_pass, result.off.drafted_tokens) == (1, 0)
     assert (result.lookup.tokens_per_pass, result.lookup.drafted_tokens) == (65 / 9, 56)
     assert result.off.decode_tokens_per_s == pytest.approx(100, rel=0.25)
@@ -54,8 +53,11 @@ def test_a_copy_takes_an_eighth_of_the_passes(tiny, monkeypatch):
 
 
 def test_a_backend_that_cannot_speculate_is_refused(tiny):
-    with open_llm(tiny, len(COPY), TORCH) as llm, pytest.raises(MonolaneError, match="only the kernel speculates"):
-        measure_replay(llm, [COPY])
+    with (
+        closing(open_pipeline(tiny, len(COPY), TORCH)) as pipeline,
+        pytest.raises(MonolaneError, match="only the kernel speculates"),
+    ):
+        measure_replay(pipeline, [COPY])
 
 
 def test_the_command_labels_a_replay_and_adds_controls_with_nothing_to_copy(tiny, smollm2, tmp_path, monkeypatch):

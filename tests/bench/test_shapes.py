@@ -9,7 +9,7 @@ from monolane.bench import subject
 from monolane.bench.baseline import Transformers
 from monolane.bench.measure import extra_memory_bytes
 from monolane.bench.shapes import SHAPES, shape_folder
-from monolane.bench.subject import open_llm
+from monolane.bench.subject import open_pipeline
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import describe
@@ -72,20 +72,25 @@ def test_a_cut_hybrid_keeps_both_kinds_of_layer(tmp_path, layers):
     config = {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": layers}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = model_of(str(tmp_path / "config.json"), 128, 4)
-    assert (model.state_shape.layers, model.cache_shape.layers) == (3, 1)
+    assert {type(kind).__name__: layers for kind, layers in model.memories.items()} == {"Recurrent": 3, "Paged": 1}
 
 
 def test_laneformer_has_its_published_count_and_26_exchanges():
     model = model_of("Laneformer-2B", 128)
     assert model.weight_bytes(torch.bfloat16) == 2 * 2_320_069_632
-    assert sum(stage.mix.kept for stage in split(model, 1).stages) == 26
+    assert sum(stage.shard_sum.kept for stage in split(model, 1).stages) == 26
 
 
 @pytest.mark.parametrize("delay", [2, 6])
 def test_a_cut_laneformer_keeps_both_kinds_of_layer_and_a_delayed_exchange(tmp_path, delay):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["Laneformer-2B"] | {"broadcast_delay": delay}))
     attention = split(model_of(str(tmp_path / "config.json"), 128, 4), 1).stages[1:-1:2]
-    assert [(each.block.window, each.mix.delay) for each in attention] == [(2048, 0), (2048, 0), (None, 4), (None, 4)]
+    assert [(each.block.window, each.shard_sum.delay) for each in attention] == [
+        (2048, 0),
+        (2048, 0),
+        (None, 4),
+        (None, 4),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -93,21 +98,22 @@ def test_a_cut_laneformer_keeps_both_kinds_of_layer_and_a_delayed_exchange(tmp_p
     [("Laneformer-2B", 1, 92_160), ("Laneformer-2B", 4, 92_160 // 4), ("Qwen3-Coder-30B-A3B", 8, 48 * 2 * 128 * 2)],
 )
 def test_a_pool_is_sized_for_the_shards_of_one_rank(monkeypatch, name, ranks, token_bytes):
-    monkeypatch.setattr(subject, "LLM", lambda source, **options: options)
-    options = open_llm(name, 4096, BackendOptions(tensor_parallel_size=ranks), random_weights=True)
-    assert 4096 < options["kv_cache_gb"] * 1e9 / token_bytes <= 4096 + 4 * 64
+    monkeypatch.setattr(subject.Pipeline, "open", lambda source, options, **more: options)
+    options = open_pipeline(name, 4096, BackendOptions(tensor_parallel_size=ranks), random_weights=True)
+    assert 4096 < options.kv_cache_gb * 1e9 / token_bytes <= 4096 + 4 * 64
 
 
 def test_lanes_have_a_baseline_and_count_as_weights_and_pool(tmp_path, monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 128, "num_attention_heads": 8}
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["Laneformer-2B"] | sizes | {"num_key_value_heads": 8}))
     options = BackendOptions(backend="torch")
-    pipeline = open_llm(str(tmp_path / "config.json"), 64, options, random_weights=True, max_layers=2)._pipeline
+    pipeline = open_pipeline(str(tmp_path / "config.json"), 64, options, random_weights=True, max_layers=2)
     assert Transformers(pipeline).decode_tokens_per_s([1, 2, 3], 3) > 0
     pipeline.close()
 
     backend = pipeline.engine.backend
-    held_bytes = 2 * (2 * 7 + 2) * 128 * 128 + 2 * 8 * 5 * 128 + backend.network.pool.nbytes  # each lane has the gains
+    pool_bytes = sum(pool.nbytes for pool in set(backend.network.pools.values()))
+    held_bytes = 2 * (2 * 7 + 2) * 128 * 128 + 2 * 8 * 5 * 128 + pool_bytes  # each lane has the gains
     monkeypatch.setattr(backend, "device", SimpleNamespace(type="cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, held_bytes + 1000))
     for name in ("memory_reserved", "max_memory_reserved"):
@@ -117,4 +123,4 @@ def test_lanes_have_a_baseline_and_count_as_weights_and_pool(tmp_path, monkeypat
 
 def test_a_shape_without_random_weights_is_not_looked_for_on_the_hub():
     with pytest.raises(MonolaneError, match="add --random-weights"):
-        open_llm("Dense-2B", 128)
+        open_pipeline("Dense-2B", 128)

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from monolane.blocks import Attention, attention
-from monolane.blocks.cache import CacheShape, Span
+from monolane.blocks.block import Batch
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
-from monolane.blocks.weights import Weights
-from monolane.checkpoint.matrix import PlainMatrix
+from monolane.memory.kinds import Span
+from monolane.weights.matrix import PlainMatrix
+from monolane.weights.parameters import Weights
 
 HIDDEN, HEADS, KV_HEADS = 32, 4, 2
 
@@ -18,22 +19,24 @@ HIDDEN, HEADS, KV_HEADS = 32, 4, 2
 class Rig:
     def __init__(self, window, head_dim=16, dtype=torch.float32, device="cpu"):
         torch.manual_seed(0)
-        self.block = Attention(HIDDEN, HEADS, KV_HEADS, head_dim, 1e-6, window=window)
         self.rope = Rope(tuple(100 ** (-2 * i / head_dim) for i in range(head_dim // 2)))
+        self.block = Attention(HIDDEN, HEADS, KV_HEADS, head_dim, 1e-6, self.rope, window=window)
         self.qkv = (torch.randn((HEADS + 2 * KV_HEADS) * head_dim, HIDDEN) * 0.3).to(device, dtype)
         self.out = (torch.randn(HIDDEN, HEADS * head_dim) * (HEADS * head_dim) ** -0.5).to(device, dtype)
 
     def paged(self, x, cuts):
         device, dtype = self.qkv.device, self.qkv.dtype
-        shape = CacheShape(1, KV_HEADS, self.block.head_dim)
+        shape = self.block.memory()
         pages = torch.randperm(len(x) // shape.page_tokens + 3, device=device)
-        layer = shape.allocate(len(pages), dtype, device)[0].fill_(torch.nan)  # an unwritten position must not count
+        layer = torch.full((len(pages), *shape.shape), torch.nan, dtype=dtype, device=device)  # it must not count
         matrices = {"qkv": PlainMatrix(self.qkv), "out": PlainMatrix(self.out)}
         weights = Weights(matrices, {"norm": torch.ones(HIDDEN, dtype=dtype, device=device)})
         table = self.rope.table(len(x), device)
-        spans = [Span(start, end, pages, shape.page_tokens, table) for start, end in pairwise([0, *cuts, len(x)])]
-        x = x.to(device)
-        pieces = [self.block.forward(weights, Residual(x[span.start : span.end]), span, layer) for span in spans]
+        spans = [Span(start, end, pages, shape.page_tokens) for start, end in pairwise([0, *cuts, len(x)])]
+        pieces = []
+        for span in spans:
+            batch = Batch(None, {shape: span}, {self.rope: table})
+            pieces.append(self.block.forward(weights, Residual(x[span.start : span.end].to(device)), batch, layer))
         return torch.cat(pieces).cpu().double()
 
     def textbook(self, x):

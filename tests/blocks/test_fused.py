@@ -11,16 +11,16 @@ import torch
 
 from monolane import fused
 from monolane.blocks import Attention, DeltaNet, Experts, mlp
-from monolane.blocks.cache import CacheShape, Span
+from monolane.blocks.block import Batch
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
-from monolane.blocks.state import StateShape
-from monolane.blocks.weights import Weights
-from monolane.checkpoint import tiles
-from monolane.checkpoint.codes import mxfp4_codes
-from monolane.checkpoint.formats import MXFP4, Format
-from monolane.checkpoint.matrix import PlainMatrix
-from monolane.checkpoint.quantize import quantize
+from monolane.memory.kinds import Span
+from monolane.weights import tiles
+from monolane.weights.codes import mxfp4_codes
+from monolane.weights.formats import MXFP4, Format
+from monolane.weights.matrix import PlainMatrix
+from monolane.weights.parameters import Weights
+from monolane.weights.quantize import quantize
 from tests.backends.torch_rig import TOKENS, load
 from tests.support.checkpoints import reference_logits, write_checkpoint
 
@@ -89,8 +89,9 @@ HEAD_CASES = [(80, True), (64, False), (16, True), (48, False), (128, True), (24
 
 @pytest.mark.parametrize(("head_dim", "qk_norm"), HEAD_CASES[:1] if ON_GPU else HEAD_CASES)
 def test_keys_and_values_reach_their_pages_and_nothing_else_and_come_back(both, head_dim, qk_norm):
-    block, shape = Attention(16, 3, 2, head_dim, 1e-2, qk_norm=qk_norm), CacheShape(1, 2, head_dim)
-    table = Rope(tuple(0.9**i for i in range(head_dim // 2))).table(100, DEVICE)
+    rope = Rope(tuple(0.9**i for i in range(head_dim // 2)))
+    block = Attention(16, 3, 2, head_dim, 1e-2, rope, qk_norm=qk_norm)
+    kind, tables = block.memory(), {rope: rope.table(100, DEVICE)}
 
     class Given:
         def __init__(self, values):
@@ -98,13 +99,13 @@ def test_keys_and_values_reach_their_pages_and_nothing_else_and_come_back(both, 
 
     def run():
         pages = torch.randperm(9).to(DEVICE)
-        layer = shape.allocate(9, DTYPE, DEVICE)[0].fill_(torch.nan)
+        layer = torch.full((9, *kind.shape), torch.nan, dtype=DTYPE, device=DEVICE)
         vectors = {"norm": None, "q_norm": noise(head_dim) / 4, "k_norm": noise(head_dim) / 4}
         results = []
         for start, end in pairwise([0, 1, 70, 100]):
-            span, qkv = Span(start, end, pages, shape.page_tokens, table), Given(noise(end - start, 7 * head_dim) / 4)
+            span, qkv = Span(start, end, pages, kind.page_tokens), Given(noise(end - start, 7 * head_dim) / 4)
             results += [
-                block.project(Weights({"qkv": qkv}, vectors), qkv, span, layer)[0],
+                block._project(Weights({"qkv": qkv}, vectors), qkv, Batch(None, {kind: span}, tables), layer)[0],
                 *span.load(layer, start // 2),
             ]
         return layer, results
@@ -182,7 +183,7 @@ def test_experts_gate_and_mix_their_rows_alike(both, settings):
     def run():
         biases = (noise(3 * 2080), noise(3 * 1040)) if block.bias else (None, None)
         places, shares = torch.tensor([[2, 0], [1, 3]], device=DEVICE), noise(2, 2).float()
-        return block._gate(noise(4, 2080), biases[0], owners), block._mix(
+        return block._gate(noise(4, 2080), biases[0], owners), block._combine(
             noise(4, 1040), biases[1], owners, places, shares
         )
 
@@ -203,9 +204,8 @@ def test_deltanet_gives_the_same_update_and_state(both, block, chunks):
                 weights.matrices[role] = PlainMatrix(noise(parameter.rows, parameter.columns) / parameter.columns**0.5)
             else:
                 weights.vectors[role] = noise(parameter.rows) - (2 if role == "a_log" else 0)
-        shape = StateShape(1, block.value_heads, block.key_dim, block.value_dim, block.channels)
-        state = noise(shape.layer_values).float()
-        updates = [block.forward(weights, Residual(noise(tokens, 32).float()), state) for tokens in chunks]
+        state = noise(block.memory().values).float()
+        updates = [block.forward(weights, Residual(noise(tokens, 32).float()), None, state) for tokens in chunks]
         return torch.cat(updates).float(), state
 
     for ours, twin in zip(*both(run), strict=True):
@@ -228,11 +228,12 @@ def test_without_triton_there_is_one_warning_and_no_error(monkeypatch):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_a_whole_model_is_as_accurate_with_the_kernels_as_without(both, tmp_path, family):
     network = load(write_checkpoint(tmp_path, family, dtype=DTYPE), "auto").network
+    (pool,) = network.pools.values()
 
     def run():
-        network.pool.fill_(torch.nan)
-        network.prefill(TOKENS[:20], 0, [3, 1])
-        return network.logits(network.advance(TOKENS[20:30], 20, [3, 1]))
+        pool.fill_(torch.nan)
+        network.prefill(TOKENS[:20], 0, [[3, 1]])
+        return network.logits(network.advance(TOKENS[20:30], 20, [[3, 1]]))
 
     exact = reference_logits(tmp_path, TOKENS[:30], torch.float32)[20:]
     error, twin_error = ((logits - exact).norm() for logits in both(run))
@@ -241,12 +242,13 @@ def test_a_whole_model_is_as_accurate_with_the_kernels_as_without(both, tmp_path
 
 def test_a_prefill_leaves_the_cache_that_a_whole_pass_leaves(tmp_path):
     network = load(write_checkpoint(tmp_path)).network
-    network.pool.zero_()
+    (pool,) = network.pools.values()
+    pool.zero_()
     network.warm()
-    network.prefill(TOKENS[:20], 0, [1])
-    network.advance(TOKENS[:20], 0, [2])
-    assert network.pool[-1, 1].any()
-    assert torch.equal(network.pool[:, 1], network.pool[:, 2])
+    network.prefill(TOKENS[:20], 0, [[1]])
+    network.advance(TOKENS[:20], 0, [[2]])
+    assert pool[-1, 1].any()
+    assert torch.equal(pool[:, 1], pool[:, 2])
 
 
 @pytest.mark.usefixtures("both")

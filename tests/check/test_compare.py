@@ -75,8 +75,9 @@ def test_a_wrong_rope_and_a_single_nan_fail(pipeline):
     assert not oracle.compare(logits).passed
 
     network = pipeline.engine.backend.network
-    rope = dataclasses.replace(network.model.rope, frequencies=[1.02 * f for f in network.model.rope.frequencies])
-    network.rope_table = rope.table(len(network.rope_table), network.rope_table.device)
+    (rope,) = network.rope_tables
+    wrong = dataclasses.replace(rope, frequencies=[1.02 * f for f in rope.frequencies])
+    network.rope_tables[rope] = wrong.table(network.max_positions, network.device)
     assert not oracle.compare(forced_logits(pipeline.engine, TOKENS, 20)).passed
 
 

@@ -14,7 +14,7 @@ from monolane.check.compare import Reference, check
 from monolane.check.routing import Replay, upsets
 from monolane.checkpoint.folder import Checkpoint
 from monolane.llm.pipeline import Pipeline
-from tests.backends.torch_rig import load
+from tests.backends.torch_rig import load, pages_of
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.quantized import PLAIN, write_quantized
 
@@ -53,11 +53,15 @@ def folder(tmp_path_factory):
 
 def judge(folder, dtype="auto", **fault):
     network = load(folder, dtype).network
-    network._stages = [
-        (dataclasses.replace(b, **fault) if isinstance(b, Experts) else b, w) for b, w in network._stages
+    stages = [
+        dataclasses.replace(stage, block=dataclasses.replace(stage.block, **fault))
+        if isinstance(stage.block, Experts)
+        else stage
+        for stage in network.model.stages
     ]
+    network.model = dataclasses.replace(network.model, stages=tuple(stages))
     with network.recording_routes() as routes:
-        logits = network.logits(network.advance(TOKENS[:-1], 0, [0, 1]))[-64:]
+        logits = network.logits(network.advance(TOKENS[:-1], 0, pages_of(network)))[-64:]
     return Reference.compute(Checkpoint.open(folder), TOKENS, 64, torch.bfloat16, CPU, routes).compare(logits)
 
 
@@ -110,6 +114,6 @@ def test_a_wrong_choice_fails_though_its_arithmetic_is_exact(tmp_path, monkeypat
 def test_a_tie_is_near_by_the_rounding_that_was_seen(experts, rounding, expected):
     logits, own = torch.tensor([[3.0, 2.0, 1.9, 0.0]]), torch.tensor([[0, 1]])
     exact, rounded = (Replay(torch.tensor([[experts]])) for _ in range(2))
-    exact(0, logits, own)
-    rounded(0, logits + 5 + torch.tensor([0, 0, 0, rounding]), own)
+    exact(logits, own)
+    rounded(logits + 5 + torch.tensor([0, 0, 0, rounding]), own)
     assert upsets(exact, rounded, 1.5) == expected

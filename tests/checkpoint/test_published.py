@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from monolane.backends import pytorch
 from monolane.check import reference
 from monolane.checkpoint import published
-from monolane.checkpoint.codes import weights_of
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.formats import Format
 from monolane.errors import MonolaneError
 from monolane.models import describe
+from monolane.weights.codes import weights_of
+from monolane.weights.formats import Format
 from tests.backends.torch_rig import TOKENS, edit_config, forced_logits, load
 from tests.support.checkpoints import reference_logits
 from tests.support.quantized import PLAIN, VARIANTS, write_quantized

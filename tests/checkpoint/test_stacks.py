@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from monolane.blocks import Experts
-from monolane.checkpoint import tiles
-from monolane.checkpoint.codes import joined, mxfp4_codes
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.formats import MXFP4
 from monolane.checkpoint.random import RandomTensors
+from monolane.weights import tiles
+from monolane.weights.codes import joined, mxfp4_codes
+from monolane.weights.formats import MXFP4
 from tests.support.quantized import write_quantized
 
 CPU = torch.device("cpu")

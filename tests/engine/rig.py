@@ -6,8 +6,10 @@ import threading
 import time
 from dataclasses import dataclass, field, replace
 
-from monolane.backends.protocol import BackendInfo, Token
+from monolane.backends.protocol import BackendInfo
 from monolane.engine import Request
+from monolane.jobs import Token
+from monolane.memory.sizes import Capacity, TableShape
 from monolane.sampling import Sampling
 
 VOCAB = 1000
@@ -31,17 +33,29 @@ def expected_answer(prompt, count):
 
 class Ledger:
     def __init__(
-        self, *, page_count=64, page_tokens=4, max_positions=None, max_jobs=1, prefill_tokens=16, pass_s=0, drafts=0
+        self,
+        *,
+        page_count=64,
+        page_tokens=4,
+        max_positions=None,
+        max_jobs=1,
+        prefill_tokens=16,
+        pass_s=0,
+        drafts=0,
+        windows=(),
     ):
-        """A pass tries `drafts` for each job, of which any number are right. The others leave their KV behind."""
+        """A pass tries `drafts` for each job, of which any number are right. The others leave their KV behind.
+
+        `windows` are further tables. Each holds the same KV as the first, as far back as its window reaches.
+        """
+        tables = (TableShape(page_tokens=page_tokens, pool_pages=page_count), *windows)
+        positions = max_positions or page_count * page_tokens
         self.info = BackendInfo(
             name="ledger",
             device_name="none",
             bandwidth_bytes_per_s=None,
             vocab=VOCAB,
-            max_positions=max_positions or page_count * page_tokens,
-            page_tokens=page_tokens,
-            page_count=page_count,
+            capacity=Capacity(max_positions=positions, page_count=page_count, tables=tables),
             max_jobs=max_jobs,
             prefill_tokens=prefill_tokens,
         )
@@ -52,24 +66,31 @@ class Ledger:
         self.runs = []
         self.before_prefill = self.before_pass = lambda *arguments: None
 
-    def slot(self, pages, position):
-        return pages[position // self.info.page_tokens], position % self.info.page_tokens
+    def slot(self, pages, position, table=0):
+        shape = self.info.capacity.tables[table]
+        page = pages[table][position // shape.page_tokens]
+        assert 0 <= page < shape.pool_pages
+        return shape.pool, page, position % shape.page_tokens
 
     def write(self, tokens, start, pages):
+        for table, shape in enumerate(self.info.capacity.tables):
+            for seen in range(max(0, start + 1 - shape.window), start) if shape.window else ():
+                assert self.slots[self.slot(pages, seen, table)] == self.slots[self.slot(pages, seen)]
         state = self.slots[self.slot(pages, start - 1)] if start else 0
         for position, token in enumerate(tokens, start):
-            state = self.slots[self.slot(pages, position)] = fold(state, token)
+            state = fold(state, token)
+            self.slots |= {self.slot(pages, position, table): state for table in range(len(pages))}
         return state
 
-    def prefill(self, tokens, start, pages):
+    def prefill(self, tokens, start, pages, slots=None):
         assert 0 < len(tokens) <= self.info.prefill_tokens
         assert not self.runs or self.runs[-1].over
         self.before_prefill(tokens, start)
         self.prefills.append((start, len(tokens)))
         self.write(tokens, start, pages)
 
-    def score(self, tokens, start, pages, top):
-        self.prefill(tokens[:-1], start, pages)
+    def score(self, tokens, start, pages, top, slots=None):
+        self.prefill(tokens[:-1], start, pages, slots)
         return [Token(token, {token: -1.0}) for token in tokens[1:]]
 
     def decode(self, jobs):
@@ -86,7 +107,7 @@ class LedgerRun:
         self.totals = [sum(ledger.slots[ledger.slot(job.pages, p)] for p in range(len(job.tokens) - 1)) for job in jobs]
         for job in jobs:
             assert job.max_tokens > 0
-            assert len(job.pages) * ledger.info.page_tokens >= len(job.tokens) + job.max_tokens - 1
+            assert len(job.pages[0]) * ledger.info.capacity.page_tokens >= len(job.tokens) + job.max_tokens - 1
 
     def read(self):
         if self.ledger.pass_s:
@@ -133,7 +154,7 @@ class StateLedger(Ledger):
 
     def __init__(self, *, state_slots=16, late_share=0.0, **sizes):
         super().__init__(**sizes)
-        self.info = replace(self.info, state_slots=state_slots)
+        self.info = replace(self.info, capacity=replace(self.info.capacity, state_slots=state_slots))
         self.states = [None] * state_slots
         self.late_share = late_share
         self.rng = random.Random(0)
@@ -147,10 +168,6 @@ class StateLedger(Ledger):
     def prefill(self, tokens, start, pages, slots):
         super().prefill(tokens, start, pages)
         self.advance(tokens, start, pages, slots)
-
-    def score(self, tokens, start, pages, top, slots):
-        self.prefill(tokens[:-1], start, pages, slots)
-        return [Token(token, {token: -1.0}) for token in tokens[1:]]
 
     def copy_state(self, source_slot, target_slot):
         assert not self.runs or self.runs[-1].over

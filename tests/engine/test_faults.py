@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from monolane.backends.protocol import JobError
 from monolane.engine import Engine, Request
-from monolane.engine.pages import PagePool
 from monolane.errors import BusyError, ContextOverflowError, DeviceLostError, MonolaneError, RequestError
+from monolane.jobs import JobError
+from monolane.memory.pages import PageTable
 from monolane.sampling import Sampling
 from tests.engine.rig import PATIENCE_S, VOCAB, Answer, Ledger, ask, expected_answer, text
 
@@ -125,7 +125,7 @@ def test_the_engine_serves_on_after_the_backend_raises(hook, error, cause):
 def test_the_engine_serves_on_after_a_fault_in_its_own_accounts(monkeypatch):
     engine = Engine(Ledger())
     with monkeypatch.context() as patch:
-        patch.setattr(PagePool, "grow", lambda *_: {}["page"])
+        patch.setattr(PageTable, "grow", lambda *_: {}["page"])
         assert "KeyError" in str(ask(engine, text(50), 10).last.error)
     assert_serves(engine)
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from monolane.backends import BackendOptions, open_backend
-from monolane.backends.capacity import CacheSizes
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.models import describe
@@ -82,7 +81,7 @@ def hybrid(tmp_path_factory):
 
 def hybrid_engine(folder, slots):
     model = describe(checkpoint := Checkpoint.open(folder))
-    size_gb = CacheSizes(model, torch.float32, 512).budget_bytes(8 * slots, slots) / 1e9
+    size_gb = model.cache_sizes(torch.float32, 512).budget_bytes(8 * slots, slots) / 1e9
     options = BackendOptions(backend="torch", dtype="float32", max_model_len=512, kv_cache_gb=size_gb)
     return Engine(open_backend(checkpoint, model, options))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from monolane.engine import Engine
-from monolane.engine.roster import Roster
+from monolane.engine.admission import Admission
 from monolane.errors import DeviceLostError
 from tests.engine.rig import PATIENCE_S, Ledger, StateLedger, ask, expected_answer, text
 
@@ -71,8 +71,8 @@ def test_a_stall_is_time_with_work_and_without_progress():
 
 def test_a_thread_that_dies_fails_its_requests_and_says_so(monkeypatch):
     engine = Engine(Ledger())
-    for name in ("reuse_cached", "reset"):
-        monkeypatch.setattr(Roster, name, lambda *_: 1 / 0)
+    for name in ("take_turn", "reset"):
+        monkeypatch.setattr(Admission, name, lambda *_: 1 / 0)
     assert "thread died" in str(ask(engine, text(9), 2).last.error)
     assert engine.status().lost
     with pytest.raises(DeviceLostError):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from monolane.engine import Engine
+from monolane.memory.sizes import TableShape
 from tests.engine.rig import PATIENCE_S, VOCAB, StateLedger, ask, expected_answer, text
 
 
@@ -20,9 +21,9 @@ def cached_tokens(engine, prompt, count=3):
 
 
 def assert_nothing_leaked(engine):
-    status, pool = engine.status(), engine._scheduler._roster.pool
+    status, pool = engine.status(), engine._scheduler._admission.memory.states
     assert (status.running, status.waiting, status.pages_in_use) == (0, 0, 0)
-    assert sorted([*pool.free_slots, *pool.snapshots.values()]) == list(range(engine.backend.info.state_slots))
+    assert sorted([*pool.free_slots, *pool.snapshots.values()]) == list(range(engine.backend.info.capacity.state_slots))
     assert len(pool.snapshots) <= status.pages_cached
 
 
@@ -136,7 +137,7 @@ class Dictation:
     def __init__(self, tokens):
         self.tokens = list(tokens)
 
-    def mask(self):
+    def mask(self, wait_s):
         return np.packbits(np.arange(-(-VOCAB // 32) * 32) == self.tokens[0], bitorder="little").view(np.int32)
 
     def accept(self, token_id):
@@ -144,10 +145,13 @@ class Dictation:
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_mixed_requests_on_few_slots_all_end_right_and_leak_nothing(seed):
+@pytest.mark.parametrize("windows", [(), (TableShape(page_tokens=2, window=9, pool=1, pool_pages=50),)], ids=len)
+def test_mixed_requests_on_few_slots_all_end_right_and_leak_nothing(seed, windows):
     rng = random.Random(seed)
     sizes = {"page_count": rng.choice([40, 200]), "max_jobs": rng.choice([1, 3, 8]), "prefill_tokens": 16 - seed % 2}
-    ledger = StateLedger(state_slots=[2, 3, 4, 5, 8, 20][seed // 2], late_share=0.2, pass_s=1e-6, **sizes)
+    ledger = StateLedger(
+        state_slots=[2, 3, 4, 5, 8, 20][seed // 2], late_share=0.2, pass_s=1e-6, windows=windows, **sizes
+    )
     engine = Engine(ledger, prefix_cache=seed % 5 != 4)
     history, asked = [text(60, first) for first in range(3)], []
     for _ in range(30):

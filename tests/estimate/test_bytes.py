@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from monolane.backends import BackendOptions, capacity
-from monolane.backends.cards import CARDS
 from monolane.checkpoint import hub
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.estimate.forecast import forecast
 from monolane.estimate.opening import open_workload
+from monolane.kernel.cards import CARDS
 from monolane.models import describe
 from monolane.models.sharding import split
 from tests.support.quantized import write_quantized
@@ -37,7 +37,9 @@ def test_a_token_reads_what_the_published_files_say(located, name):
     workload, (weight_bytes, cache_gb) = open_workload(located(name)), PUBLISHED[name]
     assert workload.weight_bytes_per_token == pytest.approx(weight_bytes, rel=1e-4)
     assert 1 <= workload.bytes_per_token(0) / workload.weight_bytes_per_token < 1.07  # our scales, and any state
-    state_bytes = 2 * workload.model.state_shape.slot_bytes if name.endswith(("Next-FP8", "35B-A3B")) else 0
+    state_bytes = (
+        2 * workload.model.cache_sizes(torch.bfloat16).slot_bytes if name.endswith(("Next-FP8", "35B-A3B")) else 0
+    )
     cache_bytes = workload.bytes_per_token(32_768) - workload.bytes_per_token(0)
     assert (cache_bytes + state_bytes) / 1e9 == pytest.approx(cache_gb, abs=0.006)
     assert sum(sum(phase.size_bytes.values()) for phase in workload.phases(32_768)) == pytest.approx(

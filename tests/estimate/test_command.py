@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from monolane.backends.cards import CARDS
 from monolane.bench.shapes import SHAPES
 from monolane.cli import app
+from monolane.kernel.cards import CARDS
 
 
 def run(*arguments):

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import fit_estimate
 from monolane.estimate.opening import open_workload
-from monolane.estimate.timing import FITTED, FITTED_CARD, Costs, Phase, token_us
+from monolane.estimate.timing import FITTED, FITTED_CARD, Costs, SizedPhase, token_us
 
 # At 1 TB/s, a megabyte streams in one microsecond.
 ROUND = Costs(
@@ -19,7 +19,7 @@ ROUND = Costs(
     int4_tb_per_s=0.5,
     mxfp4_tb_per_s=0.5,
 )
-LARGE, SMALL = Phase({"plain": 100e6}), Phase({"plain": 1e6})
+LARGE, SMALL = SizedPhase({"plain": 100e6}), SizedPhase({"plain": 1e6})
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,9 @@ LARGE, SMALL = Phase({"plain": 100e6}), Phase({"plain": 1e6})
         ([SMALL] * 3, 3 * 2.1),  # the stream is always ahead
         ([LARGE, replace(LARGE, routed=True)], 202),
         ([replace(SMALL, windows=3)], 4.1),
-        ([Phase({"int4": 100e6})], 202),
+        ([SizedPhase({"int4": 100e6})], 202),
         ([replace(SMALL, recurrent=True), replace(SMALL, reduced=True)], 5.1 + 5.1),
-        ([Phase()] * 20 + [LARGE], 42 + 100 - 26.4),  # the ring is full long before
+        ([SizedPhase()] * 20 + [LARGE], 42 + 100 - 26.4),  # the ring is full long before
     ],
 )
 def test_a_token_takes_the_stream_and_what_the_ring_cannot_hide(phases, expected_us):

@@ -91,15 +91,17 @@ def test_a_window_of_four_holds_four_keys_from_the_first_token_on(machine, tmp_p
 
 
 def zero_the_keys(backend, pages):
-    backend.network.pool[:, :, :, :, 0] = 0
+    (pool,) = backend.network.pools.values()
+    pool[:, :, :, :, 0] = 0
 
 
 def swap_in_a_wrong_page(backend, pages):
-    pages[1] = pages[0]
+    pages[0][1] = pages[0][0]
 
 
 def turn_by_the_next_position(backend, pages):
-    backend.network.rope_table.copy_(backend.network.rope_table.roll(-1, dims=0))
+    (table,) = backend.network.rope_tables.values()
+    table.copy_(table.roll(-1, dims=0))
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -130,4 +132,4 @@ def test_smollm2_answers_a_chat_in_one_launch(machine, smollm2):
         out = llm.chat(question, SamplingParams(temperature=0, max_tokens=6))
         assert out.text == "The capital of France is Paris"
         assert out.stats.backend == machine
-        assert llm._pipeline.engine.backend.launches == 1
+        assert llm._pipeline.engine.backend.kernel.launches == 1

@@ -12,6 +12,7 @@ from tests.support.kernel import (
     decode,
     finish,
     finish_all,
+    free_pages,
     new_job,
     open_kernel,
     prefilled,
@@ -57,7 +58,7 @@ def test_a_loop_of_mixed_layers_is_within_the_bound(machine, tmp_path):
 
 def test_neighbours_change_no_bit(backend):
     def start():
-        free = list(range(backend.info.page_count))
+        free = free_pages(backend)
         prompts = [(random_tokens(backend, length, length), slots) for length, slots in ((140, SLOTS), (7, (2, 3)))]
         return [
             new_job(backend, ids, prefilled(backend, ids, 5, free, slots), 5, slots=slots) for ids, slots in prompts

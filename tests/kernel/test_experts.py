@@ -7,7 +7,16 @@ import torch
 
 from monolane.checkpoint.folder import Checkpoint
 from tests.support.checkpoints import write_checkpoint
-from tests.support.kernel import MACHINES, assert_within_the_bound, decode, finish_all, new_job, open_kernel, prefilled
+from tests.support.kernel import (
+    MACHINES,
+    assert_within_the_bound,
+    decode,
+    finish_all,
+    free_pages,
+    new_job,
+    open_kernel,
+    prefilled,
+)
 from tests.support.quantized import write_quantized
 
 # Widths that fill no whole group or chunk, so that a chunk of `down` is made of several experts' parts.
@@ -49,26 +58,24 @@ def test_drafts_report_the_experts_of_single_tokens(backend):
     prompt = random.Random(0).choices(range(300), k=30)
     prompt += prompt[:20]
     pages, reports = prefilled(backend, prompt, 9), []
-    for backend.speculates in (True, False):
+    for speculate in (True, False):
         with backend.network.recording_routes() as routes:
-            made, _ = decode(backend, prompt, pages, 9, forced=prompt[20:29])
-        assert any(token.accepted for token in made) == backend.speculates
+            made, _ = decode(backend, prompt, pages, 9, forced=prompt[20:29], speculate=speculate)
+        assert any(token.accepted for token in made) == speculate
         reports.append(routes)
     assert torch.equal(*reports)
-    assert (routes >= 0).flatten(1).all(dim=1).nonzero().flatten().tolist() == list(range(49, 58))
+    assert (routes[:, 2:-1:2] >= 0).flatten(1).all(dim=1).nonzero().flatten().tolist() == list(range(49, 58))
 
 
 def test_drafts_and_neighbours_change_no_bit(backend):
-    free, jobs = list(range(backend.info.page_count)), []
+    free, jobs = free_pages(backend), []
     for length in (520, 40):
         prompt = random.Random(length).choices(range(300), k=length)
         prompt += prompt[:20]  # what follows is a copy, so it is drafted
         jobs.append(((backend, prompt, prefilled(backend, prompt, 9, free), 9), {"forced": prompt[20:29]}))
     alone = [decode(*job, **options)[1] for job, options in jobs]
-    backend.speculates = True
-    together = [new_job(*job, **options) for job, options in jobs]
+    together = [new_job(*job, **options, speculate=True) for job, options in jobs]
     made = finish_all(backend.decode(together))
-    backend.speculates = False
     for job, tokens, logits in zip(together, made, alone, strict=True):
         assert sum(token.accepted for token in tokens) == 6
         assert torch.equal(job.logits, logits)

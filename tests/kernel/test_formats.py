@@ -26,8 +26,7 @@ def test_narrow_and_wide_passes_are_within_the_bound_and_agree(kind, dtype, mach
     tokens = (tokens * 3)[: 100 + positions]  # a copy, so that drafts fill the wide passes
     pages = prefilled(backend, tokens[:100], positions)
     narrow = forced(backend, tokens, pages, positions)
-    backend.speculates = True
-    assert torch.equal(forced(backend, tokens, pages, positions), narrow)
+    assert torch.equal(forced(backend, tokens, pages, positions, speculate=True), narrow)
     comparison = Reference.compute(checkpoint, tokens, positions, dtype, backend.device).compare(narrow)
     assert comparison.passed, comparison
 
@@ -63,8 +62,7 @@ def test_fp16_has_the_range_of_a_norm_that_divides_first(change, machine, tmp_pa
     narrow = forced(backend, tokens, pages, 30)
     comparison = reference(folder, backend, tokens, 30).compare(narrow)
     assert comparison.passed, comparison
-    backend.speculates = True
-    assert torch.equal(forced(backend, tokens, pages, 30), narrow)
+    assert torch.equal(forced(backend, tokens, pages, 30, speculate=True), narrow)
 
 
 @pytest.mark.parametrize("machine", MACHINES)

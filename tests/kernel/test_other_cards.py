@@ -10,6 +10,7 @@ from tests.support.kernel import (
     assert_within_the_bound,
     decode,
     finish_all,
+    free_pages,
     new_job,
     open_kernel,
     prefilled,
@@ -40,7 +41,7 @@ def loaded(request, tmp_path_factory):
     checkpoint = Checkpoint.open(write(tmp_path_factory.mktemp("model")))
     checkpoint = checkpoint.quantized(quantization) if quantization else checkpoint
     backend = open_kernel(checkpoint, machine)
-    return checkpoint, backend, [(0, 1), (2, 3)] if backend.info.state_slots else [None, None]
+    return checkpoint, backend, [(0, 1), (2, 3)] if backend.info.capacity.state_slots else [None, None]
 
 
 def test_the_logits_are_within_the_bound(loaded):
@@ -58,7 +59,7 @@ def test_a_wide_pass_has_the_bits_of_a_narrow_one_and_the_hosts_tokens(loaded):
     )
     assert [token.id for token in made] == twin(prompts[1], made, alone, sampling)
 
-    free = list(range(backend.info.page_count))
+    free = free_pages(backend)
     jobs = [
         new_job(backend, prompt, prefilled(backend, prompt, 3, free, own), 3, sampling, slots=own)
         for prompt, own in zip(prompts, slots, strict=True)

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from monolane.checkpoint import tiles
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.tiles import TiledMatrix
 from monolane.kernel.plan import Plan
 from monolane.kernel.source import generate
 from monolane.kernel.target import Target
 from monolane.models import describe
+from monolane.weights import tiles
+from monolane.weights.tiles import TiledMatrix
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -42,7 +42,7 @@ def test_layers_that_repeat_become_loops(sparse, program, tmp_path):
 
 def test_layers_with_a_window_and_without_share_their_code(tmp_path):
     source = generate(plan_of(tmp_path, "gpt_oss", num_hidden_layers=4))
-    assert ".window = 20, .unwindowed = 0xa" in source
+    assert ".usual = {.index = 0, .window = 20}, .other = {.index = 1}, .in_other = 0xa" in source
     assert "Repeat<4, Attention1, Experts2>" in source
 
 

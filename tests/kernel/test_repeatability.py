@@ -31,7 +31,7 @@ def test_a_hundred_runs_give_the_same_bits_wherever_they_stop_and_however_they_a
     expected, expected_logits = decode(backend, prompt, pages, steps, SAMPLING)
     for attempt in range(100):
         pace = PACES[attempt % len(PACES)]
-        monkeypatch.setattr("monolane.backends.kernel.pace_launch", Mock(return_value=(pace, steps)))
+        monkeypatch.setattr("monolane.kernel.launch.pace_launch", Mock(return_value=(pace, steps)))
         first, logits = decode(backend, prompt, pages, attempt % steps + 1, SAMPLING)
         rest = []
         if len(first) < steps:
@@ -46,7 +46,7 @@ def test_an_answer_that_the_host_interrupts_goes_on_with_the_same_bits(backend):
     prompt, steps = random_tokens(backend, CONTEXT), 24
     pages = prefilled(backend, prompt, steps)
     expected, expected_logits = decode(backend, prompt, pages, steps, SAMPLING)
-    made, rows, launches = [], [], backend.launches
+    made, rows, launches = [], [], backend.kernel.launches
     while len(made) < steps:
         tokens = prompt + [token.id for token in made]
         job = new_job(backend, tokens, pages, steps - len(made), SAMPLING, prompt_tokens=CONTEXT)
@@ -55,7 +55,7 @@ def test_an_answer_that_the_host_interrupts_goes_on_with_the_same_bits(backend):
         fresh = finish(run)
         made += fresh
         rows += job.logits[: len(fresh)]
-    assert backend.launches - launches > 1
+    assert backend.kernel.launches - launches > 1
     assert made == expected
     assert torch.equal(torch.stack(rows), expected_logits)
 

@@ -1,16 +1,26 @@
 """The kernel's sampler against its twin on the host, given the very logits that the kernel saw."""
 
-import math
 import time
 from dataclasses import replace
 
 import pytest
 import torch
 
-from monolane.backends.protocol import JobError
+from monolane.jobs import JobError
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.kernel import MACHINES, decode, finish, mask_of, new_job, open_kernel, prefilled, random_tokens, twin
+from tests.support.kernel import (
+    MACHINES,
+    decode,
+    finish,
+    mask_of,
+    new_job,
+    open_kernel,
+    poison,
+    prefilled,
+    random_tokens,
+    twin,
+)
 
 STEPS = 40
 SETTINGS = {
@@ -88,7 +98,7 @@ def test_a_stop_id_ends_the_launch(backend, prompt, pages):
 def test_each_token_obeys_its_own_mask_however_late_that_is(backend, prompt, pages):
     sampling = Sampling(temperature=1.0, top_p=0.9, seed=4)
     masks = [mask_of(backend, random_tokens(backend, 30, seed)) for seed in range(12)]
-    made, rows, launches = [], [], backend.launches
+    made, rows, launches = [], [], backend.kernel.launches
     while len(made) < len(masks):
         tokens = prompt + [token.id for token in made]
         job = new_job(backend, tokens, pages, len(masks) - len(made), sampling, prompt_tokens=len(prompt), masked=True)
@@ -100,7 +110,7 @@ def test_each_token_obeys_its_own_mask_however_late_that_is(backend, prompt, pag
                 if len(made) not in (5, len(masks)):  # the sixth mask comes only once the kernel has given up on it
                     run.send_mask(0, masks[len(made)])
         rows += job.logits[: len(made) - before]
-    assert backend.launches - launches >= 2
+    assert backend.kernel.launches - launches >= 2
     assert [token.id for token in made] == twin(prompt, made, rows, sampling, masks)
 
 
@@ -114,7 +124,7 @@ def test_a_mask_that_allows_nothing_is_an_error(backend, prompt, pages):
 
 def test_nan_logits_are_an_error_and_the_next_request_is_served(backend, prompt, pages):
     _, expected = decode(backend, prompt, pages, 3)
-    backend.network.pool.fill_(math.nan)
+    poison(backend)
     with pytest.raises(JobError, match="NaN"):
         decode(backend, prompt, pages, 3)
     assert torch.equal(decode(backend, prompt, prefilled(backend, prompt, 1000), 3)[1], expected)

@@ -14,6 +14,7 @@ from tests.support.kernel import (
     decode,
     finish,
     finish_all,
+    free_pages,
     mask_of,
     new_job,
     open_kernel,
@@ -84,7 +85,7 @@ def backend(case, checkpoint, machine):
 
 
 def slots_of(backend, job=0):
-    return (2 * job, 2 * job + 1) if backend.info.state_slots else None
+    return (2 * job, 2 * job + 1) if backend.info.capacity.state_slots else None
 
 
 def test_the_logits_are_within_the_bound(checkpoint, backend):
@@ -126,20 +127,19 @@ def test_a_profile_shows_the_waits_that_are_not_delayed(tmp_path):
 
 
 def test_drafts_and_neighbours_change_no_bit(backend):
-    def start():
-        free, jobs = list(range(backend.info.page_count)), []
+    def start(speculate):
+        free, jobs = free_pages(backend), []
         for index, length in enumerate((70, 30)):
             prompt, slots = random.Random(length).choices(range(300), k=length), slots_of(backend, index)
             prompt += prompt[:20]  # what follows is a copy, so it is drafted
             pages = prefilled(backend, prompt, 4, free, slots)
-            jobs.append(new_job(backend, prompt, pages, 4, forced=prompt[20:24], slots=slots))
+            jobs.append(new_job(backend, prompt, pages, 4, forced=prompt[20:24], slots=slots, speculate=speculate))
         return jobs
 
-    alone = start()
+    alone = start(False)
     for job in alone:
         finish(backend.decode([job]))
-    together, backend.speculates = start(), True
+    together = start(True)
     made = finish_all(backend.decode(together))
-    backend.speculates = False
     assert [sum(token.accepted for token in tokens) for tokens in made] == [0 if slots_of(backend) else 2] * 2
     assert all(torch.equal(a.logits, b.logits) for a, b in zip(alone, together, strict=True))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monolane import MonolaneError
-from monolane.backends.protocol import JobError
+from monolane.jobs import JobError
 from monolane.kernel.cache import HEADERS
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
@@ -19,11 +19,15 @@ RACES = {
         "wait_for_chunk(Wait::CHUNK, shared().ring.landed, self.ring.chunks);",
         "",
     ),
-    "the_ring_is_refilled_before_it_is_read": ("stream.cuh", "freed_ > RING_BYTES;", "freed_ > RING_BYTES + 8192;"),
+    "the_ring_is_refilled_before_it_is_read": (
+        "stream.cuh",
+        "freed_ > cursor_.ring_bytes;",
+        "freed_ > cursor_.ring_bytes + 8192;",
+    ),
     "only_one_tag_of_a_pair_is_checked": ("exchange.cuh", " & (tag_of(words.at[1]) == tag)", ""),
-    "ballots_share_one_box": ("ballot.cuh", "mail().ballots[self.warp][tag % 2]", "mail().ballots[self.warp][0]"),
+    "reductions_share_one_box": ("reduce.cuh", "().reductions[self.warp][tag % 2]", "().reductions[self.warp][0]"),
     "batches_share_one_buffer": ("matvec.cuh", "self.batches++ % 2", "0"),
-    "a_barrier_is_missing": ("attention.cuh", "8, count);\n        sync_consumers();", "8, count);"),
+    "a_barrier_is_missing": ("blocks/attention.cuh", "8, count);\n        sync_consumers();", "8, count);"),
 }
 RANKS = {"ranks": 2, "sms": 4}
 # These also name the simulator that has the code.

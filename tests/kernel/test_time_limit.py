@@ -10,11 +10,11 @@ from tests.support.checkpoints import write_checkpoint
 SCRIPT = """
 import sys
 from monolane import LLM, MonolaneError, SamplingParams
-from monolane.backends import cuda
+from monolane.kernel import gpu
 
-cuda._TIMEOUT_NS = 200_000_000
-launch_all = cuda.GpuKernel
-cuda.GpuKernel = lambda *args, blocks, **rest: launch_all(*args, blocks=blocks - 1, **rest)
+gpu._TIMEOUT_NS = 200_000_000
+launch_all = gpu.GpuKernel
+gpu.GpuKernel = lambda *args, blocks, **rest: launch_all(*args, blocks=blocks - 1, **rest)
 llm = LLM(sys.argv[1], backend="cuda")
 for _ in range(2):
     try:

@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 
-from monolane.backends.protocol import JobError
+from monolane.jobs import JobError
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.kernel import MACHINES, decode, finish_all, new_job, open_kernel, prefilled
+from tests.support.kernel import MACHINES, decode, finish_all, free_pages, new_job, open_kernel, poison, prefilled
 
 MODELS = {
     "qwen3": {"head_dim": 128, "num_attention_heads": 5, "num_key_value_heads": 1, "hidden_size": 80},  # two sweeps
@@ -39,7 +39,7 @@ def backend(request, machine, tmp_path_factory):
 @pytest.fixture
 def embedding(backend):
     """The table, which a test may damage."""
-    table = backend.network._stages[0][1].matrices["table"]
+    table = backend.network.weights[0][0].matrices["table"]
     before = table.tiles.clone()
     yield table
     table.tiles.copy_(before)
@@ -48,10 +48,10 @@ def embedding(backend):
 def with_and_without(backend, prompt, count, *args, **options):
     """Returns the speculated tokens, after checking that they, their logits and their keys are the plain ones."""
     results = []
-    for backend.speculates in (False, True):
-        backend.network.pool.fill_(math.nan)
+    for speculate in (False, True):
+        poison(backend)
         pages = prefilled(backend, prompt, count + 1)
-        made, logits = decode(backend, prompt, pages, count, *args, **options)
+        made, logits = decode(backend, prompt, pages, count, *args, speculate=speculate, **options)
         tokens = prompt + [token.id for token in made]
         results.append((made, logits, decode(backend, tokens, pages, 1)[1]))
     (plain, *plain_logits), (speculated, *logits) = results
@@ -63,7 +63,7 @@ def with_and_without(backend, prompt, count, *args, **options):
 
 def lead_tokens(backend):
     """A context that is about to outgrow one split."""
-    return 8 * backend.info.page_tokens - 11
+    return 8 * backend.info.capacity.page_tokens - 11
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -96,20 +96,18 @@ def test_a_draft_with_a_damaged_embedding_fails_only_an_answer_that_takes_it(dam
     prompt = random.Random(0).sample(range(300), 50)
     pages = prefilled(backend, prompt, 8)
     avoiding, taking = [*prompt[10:14], 301, 302, 303], prompt[10:18]
-    backend.speculates = False
     _, expected = decode(backend, prompt, pages, 7, forced=avoiding)
     embedding.write(torch.tensor(prompt[15:16]), torch.full_like(embedding.read(torch.tensor([0])), damage))
-    backend.speculates = True
-    made, logits = decode(backend, prompt, pages, 7, forced=avoiding)
+    made, logits = decode(backend, prompt, pages, 7, forced=avoiding, speculate=True)
     assert made[3].drafted == 3
     assert torch.equal(logits, expected)
     with pytest.raises(JobError, match="NaN"):
-        decode(backend, prompt, pages, 8, forced=taking)
+        decode(backend, prompt, pages, 8, forced=taking, speculate=True)
 
 
 def neighbours(backend, count):
     """Jobs of different lengths and settings, each on pages of its own."""
-    jobs, free = [], list(range(backend.info.page_count))
+    jobs, free = [], free_pages(backend)
     for index in range(count):
         length = (lead_tokens(backend) + 8, 5, 700, 64, 1, 300, 31, 130)[index]
         prompt = random.Random(index).choices(list(FEW), k=length)
@@ -121,10 +119,8 @@ def neighbours(backend, count):
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_a_request_does_not_depend_on_its_neighbours(count, backend):
     jobs = neighbours(backend, count)
-    backend.speculates = False
     alone = [decode(backend, *job) for job in jobs]
-    backend.speculates = True
-    together = [new_job(backend, *job) for job in jobs]
+    together = [new_job(backend, *job, speculate=True) for job in jobs]
     made = finish_all(backend.decode(together))
     assert max(map(len, made)) == 8
     for job, tokens, (expected, logits) in zip(together, made, alone, strict=True):
@@ -134,10 +130,10 @@ def test_a_request_does_not_depend_on_its_neighbours(count, backend):
 
 
 def test_nan_in_one_request_spares_its_neighbour(backend):
-    backend.speculates = False
     good, bad = neighbours(backend, 2)
     expected, _ = decode(backend, *good)
-    backend.network.pool[:, bad[1]] = math.nan
+    (pool,) = backend.network.pools.values()
+    pool[:, bad[1][0]] = math.nan
     run, made = backend.decode([new_job(backend, *good), new_job(backend, *bad)]), []
     with pytest.raises(JobError, match="NaN") as caught:
         while not run.over:

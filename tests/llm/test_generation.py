@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from monolane import MonolaneError, SamplingParams
-from monolane.backends.protocol import Token
 from monolane.engine import Update
+from monolane.jobs import Token
 from monolane.llm.events import Started, Text, Tokens
 from monolane.llm.output import output_of
 from monolane.llm.pipeline import Pipeline

@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from monolane.backends import pytorch
-from monolane.checkpoint import files, stacks, tiles
+from monolane.checkpoint import files, stacks
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import describe
+from monolane.weights import tiles
 from tests.backends.torch_rig import TOKENS, edit_config, forced_logits, load
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.quantized import PLAIN, write_quantized

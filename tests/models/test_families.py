@@ -77,7 +77,7 @@ def test_yarn_heeds_truncate_and_extends_the_context(tmp_path):
         model_of(write_checkpoint(tmp_path, head_dim=64, rope_parameters=yarn | {"truncate": truncate}))
         for truncate in (True, False)
     )
-    assert truncated.rope.frequencies != smooth.rope.frequencies
+    assert truncated.ropes[0].frequencies != smooth.ropes[0].frequencies
     assert smooth.max_positions == 131072
 
 

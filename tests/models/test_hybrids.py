@@ -13,7 +13,7 @@ from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import describe
-from tests.backends.torch_rig import PAGES, TOKENS, edit_config, load
+from tests.backends.torch_rig import TOKENS, edit_config, load, pages_of
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.quantized import PLAIN, write_quantized
 
@@ -44,22 +44,18 @@ def folder(tmp_path_factory):
 
 def logits_in_chunks(network):
     """Of `TOKENS[4:]`. Chunks are odd and even, shorter than the convolution and longer than one solve."""
-    network.states.fill_(torch.nan)
-    network.prefill(TOKENS[:1], 0, PAGES, SLOTS)
-    network.prefill(TOKENS[1:4], 1, PAGES, SLOTS)
+    network.states[0].fill_(torch.nan)
+    network.prefill(TOKENS[:1], 0, pages_of(network), SLOTS)
+    network.prefill(TOKENS[1:4], 1, pages_of(network), SLOTS)
     spans = pairwise((4, 6, 77, 78, 79, 100))
-    return network.logits(torch.cat([network.advance(TOKENS[a:b], a, PAGES, SLOTS) for a, b in spans])).cpu()
-
-
-def network_of(folder, dtype="float32"):
-    network = load(folder, dtype).network
-    network.states = network.model.state_shape.allocate(3, network.pool.device)
-    return network
+    return network.logits(
+        torch.cat([network.advance(TOKENS[a:b], a, pages_of(network), SLOTS) for a, b in spans])
+    ).cpu()
 
 
 def assert_matches(folder, plain):
     expected = reference_logits(plain, TOKENS, torch.float32)[4:]
-    torch.testing.assert_close(logits_in_chunks(network_of(folder)), expected, atol=5e-4, rtol=0)
+    torch.testing.assert_close(logits_in_chunks(load(folder).network), expected, atol=5e-4, rtol=0)
     oracle = reference.reference_logits(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.float32, CPU)
     torch.testing.assert_close(oracle, expected, atol=5e-4, rtol=0)
 
@@ -80,7 +76,7 @@ def test_block_fp8_gives_the_logits_of_its_weights(tmp_path, monkeypatch, family
 
 
 def test_bfloat16_is_within_the_bound(folder):
-    network = network_of(folder, "bfloat16")
+    network = load(folder, "bfloat16").network
     with network.recording_routes() as routes:
         logits = logits_in_chunks(network)
     result = Reference.compute(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.bfloat16, CPU, routes).compare(logits)
@@ -88,19 +84,20 @@ def test_bfloat16_is_within_the_bound(folder):
 
 
 def test_a_pass_leaves_its_input_intact_and_a_copy_resumes_alike(folder):
-    network = network_of(folder)
-    network.prefill(TOKENS[:40], 0, PAGES, SLOTS)
+    network = load(folder).network
+    network.prefill(TOKENS[:40], 0, pages_of(network), SLOTS)
     network.copy_state(SLOTS[0], 0)
-    first = network.advance(TOKENS[40:41], 40, PAGES, SLOTS)
-    assert torch.equal(network.states[0], network.states[SLOTS[0]])
-    assert torch.equal(network.advance(TOKENS[40:41], 40, PAGES, (0, 1)), first)
+    first = network.advance(TOKENS[40:41], 40, pages_of(network), SLOTS)
+    assert torch.equal(network.states[0][:, 0], network.states[0][:, SLOTS[0]])
+    assert torch.equal(network.advance(TOKENS[40:41], 40, pages_of(network), (0, 1)), first)
 
 
 def test_random_weights_remember_for_tens_of_tokens(folder):
-    network = network_of(folder)
-    network.prefill(TOKENS[:60], 0, PAGES, (0, 0))
-    network.prefill(TOKENS[70:100] + TOKENS[30:60], 0, PAGES, (1, 1))
-    one, other = network.states[:2, 0, : network.model.state_shape.memory_values]
+    network = load(folder).network
+    network.prefill(TOKENS[:60], 0, pages_of(network), (0, 0))
+    network.prefill(TOKENS[70:100] + TOKENS[30:60], 0, pages_of(network), (1, 1))
+    block = network.model.stages[1].block
+    one, other = network.states[0][0, :2, : block.value_heads * block.key_dim * block.value_dim]
     assert (one - other).norm() > 0.1 * one.norm()
 
 

@@ -15,7 +15,7 @@ from monolane.errors import MonolaneError
 from monolane.models import describe
 from monolane.models.sharding import split
 from tests.backends.thread_peers import on_each, open_rank
-from tests.backends.torch_rig import PAGES, TOKENS, edit_config
+from tests.backends.torch_rig import TOKENS, edit_config, pages_of
 from tests.models.test_sharding import TEXT, logits_of, network_of
 from tests.support.checkpoints import reference_logits
 from tests.support.laneformer import write_laneformer
@@ -79,7 +79,7 @@ def test_one_16_bit_sum_for_each_output_that_arrives_is_within_the_bound(release
     def work(peers):
         network = open_rank(released, peers, torch.bfloat16).network
         peers.added.clear()
-        return network.logits(network.advance(TOKENS, 0, PAGES)).cpu(), peers.added
+        return network.logits(network.advance(TOKENS, 0, pages_of(network))).cpu(), peers.added
 
     logits, added = on_each(2, work)[0]
     shape = (len(TOKENS), 128)

@@ -7,12 +7,12 @@ from monolane.backends import BackendOptions, pytorch
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint import files, published, random, stacks
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.formats import MXFP4, Format
 from monolane.errors import MonolaneError
 from monolane.models import describe
 from monolane.models.sharding import split
 from monolane.progress import silent
-from tests.backends.torch_rig import PAGES, TOKENS
+from monolane.weights.formats import MXFP4, Format
+from tests.backends.torch_rig import TOKENS, pages_of
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.quantized import PLAIN, write_quantized
 
@@ -56,9 +56,10 @@ def network_of(checkpoint, ranks):
 
 def logits_of(network):
     """Of `TEXT[7:]`."""
-    network.pool.fill_(torch.nan)
-    network.prefill(TEXT[:7], 0, PAGES, SLOTS)
-    return network.logits(network.advance(TEXT[7:], 7, PAGES, SLOTS)).cpu()
+    for pool in network.pools.values():
+        pool.fill_(torch.nan)
+    network.prefill(TEXT[:7], 0, pages_of(network), SLOTS)
+    return network.logits(network.advance(TEXT[7:], 7, pages_of(network), SLOTS)).cpu()
 
 
 def assert_matches(folder, plain, sizes):

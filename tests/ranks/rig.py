@@ -37,7 +37,7 @@ def followers_of(leader_pid=None):
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             *_, module, _, leader, _ = [b""] * 4 + (folder / "cmdline").read_bytes().split(b"\0")
-            if (module, leader) == (b"monolane.backends.ranks", b"%d" % (leader_pid or os.getpid())):
+            if (module, leader) == (b"monolane.ranks", b"%d" % (leader_pid or os.getpid())):
                 found.append(int(folder.name))
     return found
 

@@ -9,11 +9,11 @@ from multiprocessing import Pipe
 import pytest
 import torch
 
-from monolane.backends.ranks.crew import Crew
-from monolane.backends.ranks.exchange_check import check_exchange
-from monolane.backends.ranks.group import Group, Meeting
-from monolane.backends.ranks.processes import Process
 from monolane.errors import DeviceLostError
+from monolane.ranks.crew import Crew
+from monolane.ranks.exchange_check import check_exchange
+from monolane.ranks.group import Group, Meeting
+from monolane.ranks.processes import Process
 
 CPU = torch.device("cpu")
 
@@ -57,9 +57,9 @@ def test_what_one_rank_writes_into_shared_memory_the_other_reads():
 
 
 def test_a_rank_that_runs_but_does_not_come_is_a_stall_only_in_a_collective_after_the_load(monkeypatch):
-    monkeypatch.setattr("monolane.backends.ranks.crew.STALL_S", 0.3)
-    monkeypatch.setattr("monolane.backends.ranks.crew._TICK_S", 0.02)
-    monkeypatch.setattr("monolane.backends.ranks.processes._GRACE_S", 0.1)
+    monkeypatch.setattr("monolane.ranks.crew.STALL_S", 0.3)
+    monkeypatch.setattr("monolane.ranks.crew._TICK_S", 0.02)
+    monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 0.1)
     meeting, (ours, _theirs) = Meeting.hosted([CPU] * 2), Pipe()
     with subprocess.Popen(["sleep", "30"]) as sleeper, ThreadPoolExecutor(1) as thread:
         crew, joining = Crew([Process(1, sleeper.pid, ours)]), thread.submit(join, meeting, 1)

@@ -17,13 +17,12 @@ import torch
 from monolane import LLM
 from monolane.backends import BackendOptions
 from monolane.backends.kernel import KernelBackend
-from monolane.backends.sim import Simulator
-from monolane.bench.measure import profile
-from monolane.bench.speculation import speculation
+from monolane.bench.measure import generate, profile
 from monolane.check.compare import check, forced_logits
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine, Request
 from monolane.errors import DeviceLostError
+from monolane.kernel.sim import Simulator
 from monolane.models import describe
 from monolane.sampling import Sampling
 from tests.ranks.rig import PATIENCE_S, exactly, follower_of, reaped, shared, soon
@@ -91,7 +90,7 @@ class Alternating:
     def __init__(self):
         self.count = 0
 
-    def mask(self):
+    def mask(self, wait_s):
         time.sleep(0.2 if self.count == 2 else 0)
         words = np.zeros(VOCAB // 32, dtype=np.int32)
         words[(1, 8)[self.count % 2]] = 0xFFFF
@@ -110,9 +109,9 @@ def test_the_leader_gets_the_logits_of_both_ranks(two, together, machine):
 
 def test_a_sampled_answer_is_one_launch_with_the_same_tokens(two, together):
     engine, sampling = two._pipeline.engine, Sampling(temperature=1, top_k=40, presence_penalty=0.5, seed=3)
-    before = engine.backend.launches
+    before = engine.backend.kernel.launches
     assert answer(engine, sampling=sampling, max_tokens=6) == answer(together, sampling=sampling, max_tokens=6)
-    assert engine.backend.launches == before + 1
+    assert engine.backend.kernel.launches == before + 1
 
 
 def test_the_leaders_masks_reach_both_kernels(two, together):
@@ -126,8 +125,7 @@ def test_the_leaders_masks_reach_both_kernels(two, together):
 
 def test_speculation_is_switched_on_both_ranks(two):
     params = exactly(6, logit_bias={7: 100})
-    with speculation(two, on=False):
-        plain = two.generate([7] * 12, params)
+    plain = generate(two._pipeline, [7] * 12, params, speculate=False)
     drafted = two.generate([7] * 12, params)
     assert plain.token_ids == drafted.token_ids == [7] * 6
     assert plain.stats.accepted_tokens == 0 < drafted.stats.accepted_tokens
@@ -144,7 +142,7 @@ def test_a_stop_ends_both_kernels_and_the_next_run_is_in_step(two, together):
 def test_a_profile_runs_on_both_ranks(two, machine):
     if machine == "sim":
         pytest.skip("it would compile another simulator")
-    assert sum(phase.work_us for phase in profile(two, 8, 4)) > 0
+    assert sum(phase.work_us for phase in profile(two._pipeline, 8, 4)) > 0
 
 
 def test_a_rank_that_dies_in_decode_ends_the_leaders_kernel(two, machine):

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from monolane.backends.protocol import BackendInfo
-from monolane.backends.ranks.crew import Crew
-from monolane.backends.ranks.exchange_check import STORE_SOURCE, check_exchange
-from monolane.backends.ranks.group import Group, Meeting
-from monolane.backends.ranks.leader import TorchLeader
-from monolane.backends.ranks.messages import cause_of
-from monolane.backends.ranks.processes import Child, Process
 from monolane.errors import DeviceLostError, MonolaneError
 from monolane.kernel import hiprtc, nvrtc
 from monolane.kernel.rocm import library_path
+from monolane.ranks.crew import Crew
+from monolane.ranks.exchange_check import STORE_SOURCE, check_exchange
+from monolane.ranks.group import Group, Meeting
+from monolane.ranks.leader import TorchLeader
+from monolane.ranks.messages import cause_of
+from monolane.ranks.processes import Child, Process
 
 CPU = torch.device("cpu")
 
@@ -71,8 +71,8 @@ def test_a_wrong_collective_fails_the_check():
 
 
 def test_a_first_exchange_that_hangs_ends_the_start(monkeypatch):
-    monkeypatch.setattr("monolane.backends.ranks.crew._MEETING_S", 0.2)
-    monkeypatch.setattr("monolane.backends.ranks.processes._GRACE_S", 0.01)
+    monkeypatch.setattr("monolane.ranks.crew._MEETING_S", 0.2)
+    monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 0.01)
     meeting, (ours, _theirs) = Meeting.hosted([CPU] * 2), Pipe()
     with subprocess.Popen(["sleep", "30"]) as sleeper, ThreadPoolExecutor(1) as thread:
         crew, silent = Crew([Process(1, sleeper.pid, ours)]), thread.submit(Group, meeting, 1)
@@ -99,7 +99,7 @@ def test_the_checks_stores_compile_for_a_gpu(compiler, architecture):
     ],
 )
 def test_several_gpus_are_labelled_as_untried(device, note, label):
-    sizes = dict.fromkeys(("vocab", "max_positions", "page_tokens", "page_count", "max_jobs", "prefill_tokens"), 1)
+    sizes = dict.fromkeys(("vocab", "capacity", "max_jobs", "prefill_tokens"), 1)
     info = BackendInfo(name="cuda", device_name="H200", bandwidth_bytes_per_s=None, note=note, **sizes)
     own = SimpleNamespace(info=info, device=torch.device(device), dtype=None, network=None)
     assert str(TorchLeader(own, SimpleNamespace(close=lambda: None), SimpleNamespace(count=2)).info) == label
@@ -125,7 +125,7 @@ def test_all_that_a_follower_prints_is_logged_under_its_rank(tmp_path, monkeypat
     program.write_text("#!/bin/sh\necho 'NCCL INFO 100%s'\nprintf 'bad \\377\\nlast words' >&2\nexit 3\n")
     program.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(program))
-    monkeypatch.setattr("monolane.backends.ranks.processes._GRACE_S", 30)
+    monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 30)
     assert Child(1).fate() == "exited with status 3: last words"
     assert caplog.messages == ["rank 1: NCCL INFO 100%s", "rank 1: bad \ufffd", "rank 1: last words"]
     assert capfd.readouterr().out == ""

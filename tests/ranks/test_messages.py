@@ -2,13 +2,13 @@ import pickle
 import random
 from array import array
 
-from monolane.backends.protocol import Job
-from monolane.backends.ranks.messages import Histories
+from monolane.jobs import Job
+from monolane.ranks.messages import Histories
 from monolane.sampling import Sampling
 
 
 def job(tokens, seed=0):
-    return Job(tokens=array("i", tokens), prompt_tokens=3, pages=[0], max_tokens=1, sampling=Sampling(seed=seed))
+    return Job(tokens=array("i", tokens), prompt_tokens=3, pages=[[0]], max_tokens=1, sampling=Sampling(seed=seed))
 
 
 def test_a_restart_sends_only_the_new_tokens():

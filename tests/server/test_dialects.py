@@ -229,7 +229,7 @@ def test_metrics_count_what_usage_reports(stage):
     assert cached > 0
     gained = [after - earlier for after, earlier in zip(counts(), before, strict=True)]
     assert gained == [usage["prompt_tokens"], cached, usage["completion_tokens"], 1]
-    assert metric(stage.client, "kv_pages") == stage.pipeline.info.page_count
+    assert metric(stage.client, "kv_pages") == stage.pipeline.info.capacity.page_count
 
 
 def test_echoed_offsets_do_not_count_a_bos_that_the_text_lacks(stage, monkeypatch):

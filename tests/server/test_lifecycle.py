@@ -196,7 +196,7 @@ def test_a_soak_with_dropped_requests_keeps_answers_right_and_leaks_nothing(stag
     finally:
         dictate(stage.pipeline, stage.script)
     status = stage.pipeline.engine.status()
-    assert status.pages_cached + status.pages_free == stage.pipeline.info.page_count
+    assert status.pages_cached + status.pages_free == stage.pipeline.info.capacity.page_count
     assert grown < 200 * 25  # the caches take in a few objects for each new prompt, and a request makes hundreds
 
 

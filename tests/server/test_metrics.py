@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from monolane.backends.protocol import Token
 from monolane.engine import Engine
+from monolane.jobs import Token
 from monolane.llm.events import Tokens
 from monolane.server.metrics import Metrics
 from tests.engine.rig import Ledger

@@ -75,7 +75,7 @@ def test_answers_among_neighbours_that_come_and_drop_are_those_given_alone(serve
         assert list(clients.map(drop_one_and_ask, range(24))) == alone
     for text in alone[::4]:
         jsonschema.validate(json.loads(text), SCHEMA)
-    wait_until(lambda: pipeline.engine.status().pages_free == pipeline.info.page_count)
+    wait_until(lambda: pipeline.engine.status().pages_free == pipeline.info.capacity.page_count)
     assert metric(client, "requests_total", outcome="failed") == 0
 
 

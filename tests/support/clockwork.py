@@ -1,9 +1,10 @@
 """Stands in for the kernel where only its timing matters: passes of a known length, which go on unread, and drafts."""
 
 import time
+from dataclasses import replace
 
-from monolane.backends.protocol import Token
 from monolane.backends.pytorch import TorchBackend
+from monolane.jobs import Token
 
 COLUMNS = 8
 
@@ -14,10 +15,10 @@ def install_clockwork(monkeypatch, pass_s) -> list:
 
     def open_backend(backend, model, source, dtype, options, *more):
         start(backend, model, source, dtype, options, *more)
-        backend.speculates = options.speculate == "lookup"
+        backend.info = replace(backend.info, speculates=options.speculate == "lookup")
 
     def decode(backend, jobs):
-        runs.append(ClockworkRun(jobs, pass_s(len(jobs)), backend.speculates))
+        runs.append(ClockworkRun(jobs, pass_s(len(jobs))))
         return runs[-1]
 
     monkeypatch.setattr(TorchBackend, "__init__", open_backend)
@@ -29,8 +30,8 @@ def install_clockwork(monkeypatch, pass_s) -> list:
 class ClockworkRun:
     """It answers with the forced tokens and then with ones. It drafts what followed the last token the time before."""
 
-    def __init__(self, jobs, pass_s, speculates):
-        self.jobs, self.pass_s, self.speculates = jobs, pass_s, speculates
+    def __init__(self, jobs, pass_s):
+        self.jobs, self.pass_s = jobs, pass_s
         self.tokens = [list(job.tokens) for job in jobs]
         self.start_s, self.passes, self.over, self.stopping = time.perf_counter(), 0, False, False
 
@@ -46,7 +47,7 @@ class ClockworkRun:
 
     def _pass(self, job, tokens):
         drafts, new = [], []
-        if self.speculates and tokens.index(tokens[-1]) < len(tokens) - 1:
+        if job.speculate and tokens.index(tokens[-1]) < len(tokens) - 1:
             drafts = tokens[len(tokens) - 1 - tokens[-2::-1].index(tokens[-1]) :][: COLUMNS // len(self.jobs) - 1]
         for draft in [*drafts, None]:
             step = len(tokens) - len(job.tokens)

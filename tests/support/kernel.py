@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from monolane.backends import BackendOptions
-from monolane.backends.cuda import Gpu
 from monolane.backends.kernel import KernelBackend
-from monolane.backends.limits import RTX_4090, Limits, imposed, limited
-from monolane.backends.protocol import Job
-from monolane.backends.sampler import sample
-from monolane.backends.sim import Simulator
 from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
+from monolane.jobs import Job
+from monolane.kernel.gpu import Gpu
+from monolane.kernel.limits import RTX_4090, Limits, imposed, limited
+from monolane.kernel.sim import Simulator
 from monolane.kernel.target import Target
 from monolane.models import describe
+from monolane.prefill.sampler import sample
 from monolane.sampling import Sampling
 from tests.support.checkpoints import reference_logits
 
@@ -50,10 +50,19 @@ def open_kernel(source, machine, *, max_model_len=None, ranks=1, **sim_settings)
     )
     runner = open_machine(machine, **sim_settings)
     backend = KernelBackend(runner, describe(checkpoint), checkpoint.tensors, checkpoint.stored_dtype, options)
-    backend.network.pool.fill_(math.nan)
-    if backend.network.states is not None:
-        backend.network.states.fill_(math.nan)
+    poison(backend)
     return backend
+
+
+def poison(backend):
+    for pool in backend.network.pools.values():
+        pool.fill_(math.nan)
+
+
+def free_pages(backend):
+    """Those of each pool, in no particular order."""
+    shuffled = random.Random(1).sample
+    return {table.pool: shuffled(range(table.pool_pages), table.pool_pages) for table in backend.info.capacity.tables}
 
 
 def random_tokens(backend, count, seed=0):
@@ -61,10 +70,9 @@ def random_tokens(backend, count, seed=0):
 
 
 def prefilled(backend, prompt, room, free=None, slots=None):
-    """Pages in no particular order, taken out of `free`, that hold the prompt and have room for so many more tokens."""
-    free = list(range(backend.info.page_count)) if free is None else free
-    random.Random(1).shuffle(free)
-    pages = [free.pop() for _ in range((len(prompt) + room) // backend.info.page_tokens + 1)]
+    """Page tables, taken out of `free`, that hold the prompt and have room for so many more tokens."""
+    free, end = free or free_pages(backend), len(prompt) + room + 1
+    pages = [[free[each.pool].pop() for _ in range(0, end, each.page_tokens)] for each in backend.info.capacity.tables]
     for start in range(0, len(prompt) - 1, backend.info.prefill_tokens):
         backend.prefill(prompt[start : min(start + backend.info.prefill_tokens, len(prompt) - 1)], start, pages, slots)
     return pages
@@ -127,7 +135,7 @@ def assert_within_the_bound(checkpoint, backend, context, positions, **options):
     with backend.network.recording_routes() as routes:
         pages = prefilled(backend, tokens[:context], positions, slots=options.get("slots"))
         logits = forced(backend, tokens, pages, positions, **options)
-    assert (routes[context - 1 : len(tokens) - 1, -1] >= 0).all()
+    assert (routes[context - 1 : len(tokens) - 1, -2] >= 0).all()
     comparison = Reference.compute(checkpoint, tokens, positions, backend.dtype, backend.device, routes).compare(logits)
     assert comparison.passed, comparison
 

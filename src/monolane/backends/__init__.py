@@ -6,16 +6,20 @@ import torch
 
 from monolane.backends.capacity import plan_capacity
 from monolane.backends.choice import choose
+from monolane.backends.kernel import KernelBackend
 from monolane.backends.options import BackendOptions
-from monolane.backends.peers import ALONE, Alone, Peers
 from monolane.backends.protocol import Backend
 from monolane.backends.pytorch import TorchBackend, default_device
-from monolane.backends.ranks.devices import devices_for, require_support
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
+from monolane.kernel.gpu import Gpu
+from monolane.kernel.limits import limited
+from monolane.kernel.sim import SIMULATED, Simulator
 from monolane.models import Model, describe
 from monolane.models.sharding import split
+from monolane.peers import ALONE, Alone, Peers
 from monolane.progress import Progress, silent
+from monolane.ranks.devices import devices_for, require_support
 
 __all__ = ["BackendOptions", "follow_under_torchrun", "open_backend", "refuse_before_download"]
 
@@ -27,7 +31,7 @@ def open_backend(checkpoint: Checkpoint, model: Model, options: BackendOptions, 
         return load_backend(name, checkpoint, model, options, progress, ALONE, note)
     split(model, options.tensor_parallel_size)  # its refusal comes before any process starts
     devices = devices_for(options.tensor_parallel_size, _device(name))
-    from monolane.backends.ranks.start import lead  # not every PyTorch has torch.distributed
+    from monolane.ranks.start import lead  # not every PyTorch has torch.distributed
 
     return lead(name, checkpoint, model, options, progress, note, devices)
 
@@ -46,10 +50,9 @@ def load_backend(
     try:
         if name == "torch":
             return TorchBackend(model, checkpoint.tensors, dtype, options, progress, note, peers)
-        from monolane.backends.kernel import KernelBackend  # it brings in the compiler, which others do not need
-
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype  # BF16 keeps FP32's range
-        return KernelBackend.open(name, model, checkpoint.tensors, dtype, options, progress, peers)
+        machine = Simulator(target=limited(SIMULATED)) if name == "sim" else Gpu()
+        return KernelBackend(machine, model, checkpoint.tensors, dtype, options, progress, peers)
     except (torch.OutOfMemoryError, MemoryError) as error:  # another process took what the plan counted on
         raise MonolaneError(f"the model does not fit: memory ran out while loading {checkpoint.name}") from error
 
@@ -58,7 +61,7 @@ def follow_under_torchrun(options: BackendOptions) -> None:
     """In torchrun's ranks above 0 it never returns. It must come before anything is read, fetched, bound or printed."""
     if options.tensor_parallel_size > 1:
         require_support()
-        from monolane.backends.ranks.torchrun import enlist
+        from monolane.ranks.torchrun import enlist
 
         enlist(options.tensor_parallel_size)
 

@@ -8,9 +8,9 @@ import torch
 from monolane.backends.cuda_versions import driver_obstacle, nvrtc_obstacle
 from monolane.backends.options import BackendOptions
 from monolane.backends.pytorch import default_device
-from monolane.backends.ranks.devices import link_obstacle
 from monolane.errors import MonolaneError
 from monolane.kernel.hip import Hip, amd_architecture
+from monolane.ranks.devices import link_obstacle
 
 _AMPERE = (8, 0)
 _CDNA3 = "gfx942"

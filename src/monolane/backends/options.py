@@ -6,8 +6,8 @@ from typing import Final, Literal, get_args
 
 import torch
 
-from monolane.checkpoint.formats import Kind
 from monolane.errors import MonolaneError
+from monolane.weights.formats import Kind
 
 Quantization = Kind
 Speculation = Literal["off", "lookup"]

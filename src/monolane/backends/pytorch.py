@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from monolane.backends.capacity import plan_capacity
-from monolane.backends.cards import datasheet_bandwidth
-from monolane.backends.loading import load_weights, local_shards
-from monolane.backends.network import Network, top_logprobs
+from monolane.backends.local import LocalBackend
 from monolane.backends.options import BackendOptions
-from monolane.backends.peers import ALONE, Peers
-from monolane.backends.protocol import BackendInfo, Job, JobError, Mask, Run, Slots, Token
-from monolane.backends.sampler import SamplingError, check_logits, sample
-from monolane.blocks.weights import Parameter
-from monolane.checkpoint.matrix import Matrix, PlainMatrix
+from monolane.backends.protocol import BackendInfo
 from monolane.checkpoint.source import TensorSource
-from monolane.checkpoint.tiles import tiled
-from monolane.kernel.plan import TILE_ROWS
+from monolane.jobs import Job, JobError, Mask, Run, Token
+from monolane.kernel.cards import datasheet_bandwidth
+from monolane.models.loading import load_weights, local_shards
 from monolane.models.model import Identity, Model
 from monolane.models.sharding import split
+from monolane.peers import ALONE, Peers
+from monolane.prefill.network import Network, top_logprobs
+from monolane.prefill.sampler import SamplingError, check_logits, sample
 from monolane.progress import Progress
+from monolane.weights.formats import TILE_ROWS
+from monolane.weights.matrix import Matrix, PlainMatrix
+from monolane.weights.parameters import Parameter
+from monolane.weights.tiles import tiled
 
 _MAX_JOBS = 8
 _PACKED_ON = ("cuda",)  # a CPU would take far longer to unpack a matrix than to multiply by it, so there it is expanded
@@ -31,7 +33,7 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-class TorchBackend:
+class TorchBackend(LocalBackend):
     def __init__(
         self,
         model: Model,
@@ -49,17 +51,14 @@ class TorchBackend:
         self.dtype = dtype
         capacity = plan_capacity(model, dtype, options, self.device, len(shards) * self._weight_bytes(model), peers)
         weights = load_weights(model, shards, source, self._allocate, dtype, self.device, progress)
-        self.network = Network.ready(model, weights, capacity, dtype, self.device, peers)
+        self._ready(model, weights, capacity, peers)
         self.info = BackendInfo(
             name="torch",
             device_name=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
             bandwidth_bytes_per_s=datasheet_bandwidth(self.device),
             note=note,
             vocab=model.vocab,
-            max_positions=capacity.max_positions,
-            page_tokens=model.cache_shape.page_tokens,
-            page_count=capacity.page_count,
-            state_slots=capacity.state_slots,
+            capacity=capacity,
             max_jobs=_MAX_JOBS,
             prefill_tokens=_PREFILL_TOKENS[self.device.type],
         )
@@ -88,17 +87,6 @@ class TorchBackend:
             memory = torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)
             return tiled(memory, parameter.rows, parameter.columns, TILE_ROWS, identity[1], self.dtype)
         return PlainMatrix(torch.zeros((parameter.rows, parameter.columns), dtype=self.dtype, device=self.device))
-
-    def prefill(self, tokens: Sequence[int], start: int, pages: Sequence[int], slots: Slots | None = None) -> None:
-        self.network.prefill(tokens, start, pages, slots)
-
-    def score(
-        self, tokens: Sequence[int], start: int, pages: Sequence[int], top: int, slots: Slots | None = None
-    ) -> list[Token]:
-        return self.network.score(tokens, start, pages, top, slots)
-
-    def copy_state(self, source_slot: int, target_slot: int) -> None:
-        self.network.copy_state(source_slot, target_slot)
 
     def decode(self, jobs: Sequence[Job]) -> Run:
         return _TorchRun(self.network, jobs)

@@ -15,17 +15,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from monolane.backends.network import Network
-from monolane.backends.peers import Peers
-from monolane.backends.protocol import Job, JobError, Run, Slots
-from monolane.blocks.cache import Span
-from monolane.blocks.weights import Weights
-from monolane.kernel.plan import LEAD_PAGES
-from monolane.models.model import Model
+from monolane.blocks.attention import LEAD_PAGES
+from monolane.jobs import Job, JobError, Run, Slots
+from monolane.memory.kinds import Paged
+from monolane.prefill.network import Network
 from monolane.sampling import Sampling
+from monolane.weights.parameters import Weights
 
-Launch = Callable[[Network, Sequence[Job], bool], Run]
-"""Runs the kernel on this network's pages and state, with or without drafts."""
+Launch = Callable[[Network, Sequence[Job]], Run]
+"""Runs the kernel on this network's pages and state."""
 
 _PASSES = 12  # half before the position from which attention is split, and half after; even, for the slots' sake
 _MAX_RATIO = 2.0  # of the kernel's error to the nudge's. A sound kernel's is about 0.5
@@ -39,21 +37,20 @@ _CONTEXT, _EVEN, _ODD, _UNREAD = range(4)
 class StartupCheck:
     """It has pages and slots of its own. With peers it is collective, and every rank takes the same steps."""
 
-    def __init__(
-        self, model: Model, weights: Sequence[Sequence[Weights]], like: Tensor, peers: Peers, launch: Launch
-    ) -> None:
-        """`like` has the type and the device of the pool."""
-        device, page_tokens, shards = like.device, model.cache_shape.page_tokens, len(weights)
-        self._start = start = LEAD_PAGES * page_tokens - _PASSES // 2
-        self._pages = range(LEAD_PAGES, -1, -1)
+    def __init__(self, loaded: Network, dtype: torch.dtype, launch: Launch) -> None:
+        model, peers = loaded.model, loaded.peers
+        sizes = model.cache_sizes(dtype, processes=peers.count)
+        capacity = sizes.capacity(LEAD_PAGES + 1, _UNREAD + 1)
+        self._start = LEAD_PAGES * capacity.page_tokens - _PASSES // 2
+        self._end = self._start + _PASSES
+        self._pages = capacity.lone_pages(self._end)
         self._tokens: list[int] = []
-        pool = model.cache_shape.allocate(len(self._pages), like.dtype, device, shards)
-        states = model.state_shape.allocate(_UNREAD + 1, device, shards) if model.state_shape else None
+        pools = sizes.allocate(capacity, loaded.device)
         self._network, self._nudged = (
-            Network(model, each, pool, start + _PASSES, states, peers) for each in (weights, _nudge(weights))
+            Network(model, weights, pools, self._end, peers) for weights in (loaded.weights, _nudge(loaded.weights))
         )
-        pages = torch.tensor(self._pages, device=device)
-        self._span = Span(start, start + _PASSES, pages, page_tokens, self._network.rope_table)
+        self._spans = self._network.spans(self._start, self._end, self._pages)
+        self._dtype = dtype
         self._peers = peers
         self._launch = launch
 
@@ -76,7 +73,7 @@ class StartupCheck:
         return not self._peers.least(int(fault is None))
 
     def _prefill(self, seed: int) -> None:
-        self._tokens = random.Random(seed).choices(range(self._network.model.vocab), k=self._span.end)
+        self._tokens = random.Random(seed).choices(range(self._network.model.vocab), k=self._end)
         self._tokens[: _MATCH_TOKENS + _PASSES] = self._tokens[self._start - _MATCH_TOKENS :]
         self._network.prefill(self._tokens[: self._start], 0, self._pages, (_CONTEXT, _CONTEXT))
 
@@ -87,8 +84,8 @@ class StartupCheck:
 
     def _in_kernel(self, *, drafts: bool) -> dict[str, Tensor]:
         self._rewind()
-        job = replace(self._job(0, _PASSES, (_EVEN, _ODD)), forced=self._tokens[self._start + 1 :])
-        (logits,), _ = self._run([job], drafts)
+        job = replace(self._job(0, _PASSES, (_EVEN, _ODD)), forced=self._tokens[self._start + 1 :], speculate=drafts)
+        (logits,), _ = self._run([job])
         return self._cached() | {"logits": logits}
 
     def _mismatch(
@@ -108,13 +105,13 @@ class StartupCheck:
 
         errors = norms(lambda name: narrow[name] - expected[name]).unflatten(1, (2, -1)).amin(dim=2).amax(dim=1)
         noise = norms(lambda name: nudged[name] - expected[name]).median(dim=1).values
-        last_place = norms(expected.__getitem__).mean(dim=1) * torch.finfo(self._network.pool.dtype).eps / 2
+        last_place = norms(expected.__getitem__).mean(dim=1) * torch.finfo(self._dtype).eps / 2
         return list((errors / noise.maximum(last_place).clamp_min(torch.finfo().tiny)).tolist())
 
     def _wide_fault(self, narrow: dict[str, Tensor]) -> str | None:
         """Runs the first and the last narrow pass again, whose states are still there, and lets the sampler choose."""
         first, last = self._job(0, 1, (_CONTEXT, _UNREAD)), self._job(_PASSES - 1, 1, (_UNREAD, _ODD))
-        logits, chosen = self._run([(first, last)[step] for step in _REDONE], drafts=False)
+        logits, chosen = self._run([(first, last)[step] for step in _REDONE])
         rows = torch.cat(logits)
         if not _identical(self._cached() | {"logits": rows}, narrow | {"logits": narrow["logits"][list(_REDONE)]}):
             return "its wide passes differ from its narrow ones"
@@ -123,7 +120,7 @@ class StartupCheck:
         return None
 
     def _drafts_fault(self, narrow: dict[str, Tensor]) -> str | None:
-        if self._network.states is None and not _identical(self._in_kernel(drafts=True), narrow):
+        if not self._network.states and not _identical(self._in_kernel(drafts=True), narrow):
             return "its passes with drafts differ from those without"
         return None
 
@@ -138,11 +135,11 @@ class StartupCheck:
             sampling=Sampling(),
         )
 
-    def _run(self, jobs: Sequence[Job], drafts: bool) -> tuple[tuple[Tensor, ...], list[list[int]]]:
+    def _run(self, jobs: Sequence[Job]) -> tuple[tuple[Tensor, ...], list[list[int]]]:
         """Each job's logits and tokens. Each rank writes the logits of its own part of the vocabulary."""
         shape = (len(jobs), jobs[0].max_tokens, self._network.model.vocab)
-        logits = torch.zeros(shape, dtype=torch.float32, device=self._network.pool.device)
-        run = self._launch(self._network, [replace(j, logits=own) for j, own in zip(jobs, logits, strict=True)], drafts)
+        logits = torch.zeros(shape, dtype=torch.float32, device=self._network.device)
+        run = self._launch(self._network, [replace(j, logits=own) for j, own in zip(jobs, logits, strict=True)])
         chosen: list[list[int]] = [[] for _ in jobs]
         with suppress(JobError):  # the logits show it
             while not run.over:
@@ -152,21 +149,24 @@ class StartupCheck:
 
     def _rewind(self) -> None:
         """To the end of the context. What comes after it is NaN until it is written."""
-        pool, shape = self._network.pool, self._network.model.cache_shape
-        blank = pool.new_full((_PASSES, shape.heads, shape.head_dim), math.nan)
-        for layer in pool:
-            self._span.store(layer, blank, blank)
-        if self._network.states is not None:
-            self._network.copy_state(_CONTEXT, _EVEN)
+        for kind, span in self._spans.items():
+            pool = self._network.pools[kind]
+            blank = pool.new_full((_PASSES, kind.heads, kind.head_dim), math.nan)
+            for layer in pool:
+                span.store(layer, *[blank] * len(kind.parts))
+        self._network.copy_state(_CONTEXT, _EVEN)
 
     def _cached(self) -> dict[str, Tensor]:
         """FP32 rows, one for each pass."""
-        layers, rows = self._network.model.cache_shape.layers, {}
-        for index, layer in enumerate(self._network.pool):
-            shard, number = divmod(index, layers)
-            where = f"in attention layer {number}" + (f" of shard {shard}" if shard else "")
-            for kind, values in zip(("keys", "values"), self._span.load(layer, self._start), strict=True):
-                rows[f"{kind} {where}"] = values[0].flatten(1).float()
+        layers = {kind: iter(self._network.pools[kind]) for kind in self._spans}
+        kinds, rows = (stage.block.memory() for stage in self._network.model.stages), {}
+        for number, kind in enumerate(kind for kind in kinds if isinstance(kind, Paged)):
+            for shard in range(len(self._network.weights)):
+                where = f"in attention layer {number}" + (f" of shard {shard}" if shard else "")
+                for part, values in zip(
+                    kind.parts, self._spans[kind].load(next(layers[kind]), self._start), strict=True
+                ):
+                    rows[f"{part} {where}"] = values[0].flatten(1).float()
         return rows
 
 

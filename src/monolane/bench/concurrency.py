@@ -1,15 +1,17 @@
-"""Several requests at once, through the public API."""
+"""Several requests at once."""
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 
-from monolane.bench.measure import REPEATS, fixed_length, speculates
+from monolane.bench.measure import REPEATS, fixed_length
 from monolane.bench.prompts import random_prompt
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
+from monolane.llm.events import Finished, Tokens
+from monolane.llm.pipeline import Pipeline
+from monolane.llm.request import Completion, Turn
 from monolane.sampling import SamplingParams
 
 _JOIN_TOKENS = 96  # more than the others decode while one request is prefilled and joins them
@@ -34,22 +36,25 @@ def answer_tokens(tokens: int, requests: int) -> int:
 
 
 def measure_concurrent(
-    llm: LLM,
+    pipeline: Pipeline,
     context: int,
     requests: int,
     tokens: int = 256,
     params: SamplingParams | None = None,
     repeats: int = REPEATS,
 ) -> Concurrent:
-    """The median of `repeats` rounds, after one to warm up. `llm` needs `context + answer_tokens(...)` for each."""
-    info = llm._pipeline.info
-    if requests * -(-(context + answer_tokens(tokens, requests)) // info.page_tokens) > info.page_count:
+    """The median of `repeats` rounds, after one to warm up. Each request needs `context + answer_tokens(...)`."""
+    info = pipeline.info
+    if (
+        requests * -(-(context + answer_tokens(tokens, requests)) // info.capacity.page_tokens)
+        > info.capacity.page_count
+    ):
         raise MonolaneError(f"the KV pool is too small for {requests} requests at once, which would take turns at it")
     ids = random_prompt(context * requests, info.vocab)
     prompts = [ids[start : start + context] for start in range(0, len(ids), context)]
     params = fixed_length(params, answer_tokens(tokens, requests))
     rounds = [
-        (_speeds(llm, prompts[:1], tokens, params)[0], _speeds(llm, prompts, tokens, params))
+        (_speeds(pipeline, prompts[:1], tokens, params)[0], _speeds(pipeline, prompts, tokens, params))
         for _ in range(1 + repeats)
     ][1:]
     alone = median(speed for speed, _ in rounds)
@@ -62,23 +67,27 @@ def measure_concurrent(
         total_tokens_per_s=total,
         alone_tokens_per_s=alone,
         requests_per_pass=requests_per_pass,
-        pass_ratio=None if speculates(llm._pipeline) else alone * requests_per_pass / total,
+        pass_ratio=None if info.speculates else alone * requests_per_pass / total,
     )
 
 
-def _speeds(llm: LLM, prompts: Sequence[Sequence[int]], tokens: int, params: SamplingParams) -> list[float]:
-    """Each request's tokens/s while all decode. One thread reads them in turn, since a delta holds all that is new."""
+def _speeds(pipeline: Pipeline, prompts: Sequence[Sequence[int]], tokens: int, params: SamplingParams) -> list[float]:
+    """Each request's tokens/s while all decode. One thread reads them in turn, since a read gives all that is new."""
     counts = [0] * len(prompts)
     laps: list[list[tuple[float, int]]] = []
     with ExitStack() as stack:
-        streams = [stack.enter_context(closing(llm.stream(prompt, params))) for prompt in prompts]
+        streams = []
+        for prompt in prompts:
+            generation = pipeline.start(Turn(input=Completion(prompt=prompt), params=params))
+            stack.callback(generation.cancel)
+            streams.append(generation.batches())
         while len(laps) < 3 or min(counts) < tokens:
             lap, ended = [], False
             for index, stream in enumerate(streams):
-                delta = next(stream)
-                counts[index] += len(delta.token_ids)
+                events = next(stream)
+                counts[index] += sum(len(event.tokens) for event in events if isinstance(event, Tokens))
                 lap.append((time.perf_counter(), counts[index]))
-                ended |= delta.finish_reason is not None
+                ended |= isinstance(events[-1], Finished)
             if ended:  # the others have had the device to themselves since
                 break
             laps.append(lap)

@@ -1,4 +1,4 @@
-"""Decode speed and time to the first token, through the public API."""
+"""Decode speed and time to the first token, through the pipeline that the library and the server use."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from monolane.backends.capacity import CacheSizes
 from monolane.bench.prompts import random_prompt
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
 from monolane.llm.events import Stats
+from monolane.llm.output import Output, output_of
 from monolane.llm.pipeline import Pipeline
+from monolane.llm.request import Completion, Turn
 from monolane.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from monolane.backends.kernel import PhaseTime
+    from monolane.kernel.launch import PhaseTime
 
 REPEATS = 3
 
@@ -56,12 +56,17 @@ class Speed:
         )
 
 
+def generate(pipeline: Pipeline, prompt: str | Sequence[int], params: SamplingParams, **turn: Any) -> Output:
+    """As `LLM.generate`, with any other fields of a `Turn`."""
+    return output_of(pipeline.start(Turn(input=Completion(prompt=prompt), params=params, **turn)))
+
+
 def measure(
-    llm: LLM, context: int, tokens: int = 256, params: SamplingParams | None = None, repeats: int = REPEATS
+    pipeline: Pipeline, context: int, tokens: int = 256, params: SamplingParams | None = None, repeats: int = REPEATS
 ) -> Speed:
-    """The medians over `repeats` answers that follow one to warm up. `llm` should have its prefix cache off."""
-    prompt = random_prompt(context, llm._pipeline.info.vocab)
-    stats = [llm.generate(prompt, fixed_length(params, tokens)).stats for _ in range(1 + repeats)]
+    """The medians over `repeats` answers that follow one to warm up. `pipeline` should have its prefix cache off."""
+    prompt = random_prompt(context, pipeline.info.vocab)
+    stats = [generate(pipeline, prompt, fixed_length(params, tokens)).stats for _ in range(1 + repeats)]
     return median_speed(stats[1:], context, tokens)
 
 
@@ -88,13 +93,15 @@ def require_length(lengths: Sequence[int], tokens: int) -> None:
         raise MonolaneError(f"an answer ended after {min(lengths)} of the {tokens} tokens that were to be timed")
 
 
-def profile(llm: LLM, context: int, tokens: int = 256, params: SamplingParams | None = None) -> Sequence["PhaseTime"]:
+def profile(
+    pipeline: Pipeline, context: int, tokens: int = 256, params: SamplingParams | None = None
+) -> Sequence["PhaseTime"]:
     """The kernel's own clocks over one answer. It is not one of the timed ones, since reading clocks takes time."""
-    backend: Any = llm._pipeline.engine.backend
+    backend: Any = pipeline.engine.backend
     if not hasattr(backend, "profile"):
         raise MonolaneError(f"a profile reads the kernel's clocks, and the {backend.info.name} backend runs no kernel")
     with backend.profile() as recorded:
-        llm.generate(random_prompt(context, backend.info.vocab), fixed_length(params, tokens))
+        generate(pipeline, random_prompt(context, backend.info.vocab), fixed_length(params, tokens))
     return list(recorded.phases)
 
 
@@ -107,13 +114,9 @@ def fixed_length(params: SamplingParams | None, tokens: int) -> SamplingParams:
 
 def sampling_in_effect(params: SamplingParams) -> dict[str, Any]:
     """The temperature, and whatever else differs from plain sampling."""
-    given = {name: value for name, value in asdict(params).items() if value is not None and value is not False}
+    unset = asdict(SamplingParams())
+    given = {name: value for name, value in asdict(params).items() if value != unset[name]}
     return {"temperature": 0.0} | {name: value for name, value in given.items() if value != _PLAIN.get(name)}
-
-
-def speculates(pipeline: Pipeline) -> bool:
-    """Whether it does, and not whether it was asked to: the torch backend never does."""
-    return getattr(pipeline.engine.backend, "speculates", False)
 
 
 def extra_memory_bytes(pipeline: Pipeline) -> int | None:
@@ -130,6 +133,5 @@ def extra_memory_bytes(pipeline: Pipeline) -> int | None:
     peak_bytes = torch.cuda.max_memory_reserved(backend.device) + outside_bytes
     model, processes = backend.network.model, backend.network.peers.count
     weight_bytes = model.local_weight_bytes(backend.dtype, processes)
-    cache = CacheSizes(model, backend.dtype, None, processes)
-    pool_bytes = cache.size_bytes(backend.info.page_count, backend.info.state_slots)
+    pool_bytes = sum(pool.nbytes for pool in set(backend.network.pools.values()))
     return int(peak_bytes - weight_bytes - pool_bytes)

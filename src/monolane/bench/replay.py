@@ -11,13 +11,11 @@ from pydoc_data.topics import topics
 from statistics import median_low
 
 from monolane.bench.edits import Edit
-from monolane.bench.measure import fixed_length
-from monolane.bench.speculation import Contrast, contrast, speculation
+from monolane.bench.measure import fixed_length, generate
+from monolane.bench.speculation import Contrast, contrast
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
 from monolane.llm.events import Stats
-from monolane.llm.output import output_of
-from monolane.llm.request import Completion, Turn
+from monolane.llm.pipeline import Pipeline
 from monolane.sampling import SamplingParams
 from monolane.text.tokenizer import Tokenizer
 
@@ -63,21 +61,17 @@ def write_scripts(edits: Sequence[Edit], tokenizer: Tokenizer) -> dict[str, list
     }
 
 
-def measure_replay(llm: LLM, scripts: Sequence[Script], params: SamplingParams | None = None) -> Contrast:
-    """`llm` needs room for the longest script."""
-    scripts = [script.renumbered(llm._pipeline.info.vocab) for script in scripts]
-    for on in (True, False):
-        with speculation(llm, on=on):
-            dictate(llm, Script(scripts[0].prompt, scripts[0].answer[:_WARM_UP_TOKENS]), params)
-    return contrast(llm, scripts, lambda script: dictate(llm, script, params))
+def measure_replay(pipeline: Pipeline, scripts: Sequence[Script], params: SamplingParams | None = None) -> Contrast:
+    """`pipeline` needs room for the longest script."""
+    scripts = [script.renumbered(pipeline.info.vocab) for script in scripts]
+    for speculate in (True, False):
+        dictate(pipeline, Script(scripts[0].prompt, scripts[0].answer[:_WARM_UP_TOKENS]), params, speculate)
+    return contrast(pipeline, scripts, lambda script, speculate: dictate(pipeline, script, params, speculate))
 
 
-def dictate(llm: LLM, script: Script, params: SamplingParams | None = None) -> Stats:
-    """As `LLM.generate`, but the answer is the script's."""
+def dictate(pipeline: Pipeline, script: Script, params: SamplingParams | None = None, speculate: bool = True) -> Stats:
     params = fixed_length(params, len(script.answer))
-    output = output_of(
-        llm._pipeline.start(Turn(input=Completion(prompt=script.prompt), params=params, forced=script.answer))
-    )
+    output = generate(pipeline, script.prompt, params, forced=script.answer, speculate=speculate)
     if output.token_ids != list(script.answer):
         raise MonolaneError(f"the answer is not the {len(script.answer)} tokens that were dictated")
     return output.stats

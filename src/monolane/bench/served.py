@@ -10,9 +10,9 @@ from monolane.bench.loopback import Ask, Timing, while_serving
 from monolane.bench.measure import REPEATS, Speed, fixed_length, median_speed, require_length
 from monolane.bench.prompts import sample_tokens
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
+from monolane.llm.output import output_of
 from monolane.llm.pipeline import Pipeline
-from monolane.llm.request import Chat
+from monolane.llm.request import Chat, Turn
 from monolane.sampling import MAX_BIAS, MAX_BIASED_TOKENS, SamplingParams
 
 NEW_TOKENS = 800  # what a typical agent's turn adds to its history
@@ -50,14 +50,19 @@ class Served:
 
 
 def measure_served(
-    llm: LLM, contexts: Sequence[int], tokens: int, params: SamplingParams, report: Callable[[Speed, Served], None]
+    pipeline: Pipeline,
+    contexts: Sequence[int],
+    tokens: int,
+    params: SamplingParams,
+    report: Callable[[Speed, Served], None],
 ) -> None:
-    """Reports each context's speed through the library and through the server. `llm` needs its prefix cache."""
-    pipeline, params = llm._pipeline, fixed_length(params, tokens)
+    """Reports each context's speed through the library and through the server. `pipeline` needs its prefix cache."""
+    params = fixed_length(params, tokens)
     scripts = [_Script.write(pipeline, context) for context in contexts]
+    turns = [Turn(input=Chat(messages=script.history), params=params) for script in scripts]
     library = [
-        median_speed([llm.chat(script.history, params).stats for _ in range(1 + REPEATS)][1:], context, tokens)
-        for context, script in zip(contexts, scripts, strict=True)
+        median_speed([output_of(pipeline.start(turn)).stats for _ in range(1 + REPEATS)][1:], context, tokens)
+        for context, turn in zip(contexts, turns, strict=True)
     ]
     structured = structured_params(pipeline, params)
 

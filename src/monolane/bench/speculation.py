@@ -1,13 +1,12 @@
 """The same answers with speculation and without, on one loaded model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
 from monolane.llm.events import Stats
+from monolane.llm.pipeline import Pipeline
 
 Case = TypeVar("Case")
 
@@ -48,23 +47,12 @@ class Contrast:
         return self.lookup.decode_tokens_per_s / self.off.decode_tokens_per_s
 
 
-@contextmanager
-def speculation(llm: LLM, *, on: bool) -> Iterator[None]:
-    backend: Any = llm._pipeline.engine.backend
-    if not hasattr(backend, "speculates"):
-        raise MonolaneError(f"only the kernel speculates, and the {backend.info.name} backend runs no kernel")
-    before, backend.speculates = backend.speculates, on
-    try:
-        yield
-    finally:
-        backend.speculates = before
-
-
-def contrast(llm: LLM, cases: Sequence[Case], answer: Callable[[Case], Stats]) -> Contrast:
-    """Answers each case both ways in a row, so that a card that warms up slows both alike."""
+def contrast(pipeline: Pipeline, cases: Sequence[Case], answer: Callable[[Case, bool], Stats]) -> Contrast:
+    """Answers each case with drafts and without in a row, so that a card that warms up slows both alike."""
+    if not pipeline.info.speculates:
+        raise MonolaneError(f"only the kernel speculates, and the {pipeline.info.name} backend runs no kernel")
     stats: dict[bool, list[Stats]] = {False: [], True: []}
     for number, case in enumerate(cases):
         for on in (True, False) if number % 2 else (False, True):
-            with speculation(llm, on=on):
-                stats[on].append(answer(case))
+            stats[on].append(answer(case, on))
     return Contrast(off=Totals.of(stats[False]), lookup=Totals.of(stats[True]))

@@ -1,17 +1,15 @@
-"""An `LLM` that is sized for a measurement, so that the rest of the card is left to what it is compared with."""
+"""A pipeline that is sized for a measurement, so that the rest of the card is left to what it is compared with."""
 
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from monolane.backends import BackendOptions
-from monolane.backends.capacity import CacheSizes
 from monolane.bench.shapes import SHAPES, shape_folder
 from monolane.bench.vocabulary import write_tokenizer
 from monolane.errors import MonolaneError
-from monolane.llm import LLM
 from monolane.llm.bars import bars
-from monolane.llm.pipeline import open_checkpoint
+from monolane.llm.pipeline import Pipeline, open_checkpoint
 from monolane.models import describe
 from monolane.models.sharding import split
 
@@ -19,7 +17,7 @@ _SPARE_PAGES = 4
 _SNAPSHOTS = 2  # of a sequence's recurrent state: one that its turns start from, and the one that a turn leaves
 
 
-def open_llm(
+def open_pipeline(
     model: str,
     positions: int,
     options: BackendOptions | None = None,
@@ -29,7 +27,7 @@ def open_llm(
     max_layers: int | None = None,
     tokenizer: str | None = None,
     prefix_cache: bool = False,
-) -> LLM:
+) -> Pipeline:
     """Has room for `sequences` of `positions` tokens each. `max_layers` and `tokenizer` apply to random weights."""
     options = options or BackendOptions(speculate="off")
     if options.max_model_len is not None and options.max_model_len < positions:
@@ -47,10 +45,10 @@ def open_llm(
         if random_weights and tokenizer is not None and checkpoint.folder is not None:
             write_tokenizer(tokenizer, checkpoint.folder, described.vocab)
         dtype = options.dtype_for(checkpoint.stored_dtype)
-        pages = (limit // described.cache_shape.page_tokens + _SPARE_PAGES) * sequences * (2 if prefix_cache else 1)
-        slots = sequences * (2 + _SNAPSHOTS if prefix_cache else 2)
         ranks = options.tensor_parallel_size
-        cache = CacheSizes(split(described, ranks), dtype, limit, processes=ranks)
+        cache = split(described, ranks).cache_sizes(dtype, limit, processes=ranks)
+        pages = (cache.context_pages + _SPARE_PAGES) * sequences * (2 if prefix_cache else 1)
+        slots = sequences * (2 + _SNAPSHOTS if prefix_cache else 2)
         pool_gb = options.kv_cache_gb or cache.budget_bytes(pages, slots) / 1e9
         sized = replace(options, max_model_len=limit, kv_cache_gb=pool_gb)
-        return LLM(source, **asdict(sized), prefix_cache=prefix_cache, random_weights=random_weights, progress=True)
+        return Pipeline.open(source, sized, prefix_cache=prefix_cache, random_weights=random_weights, progress=bars)

@@ -1,11 +1,10 @@
-"""The parts that models are made of. Each is a frozen description, its PyTorch forward and the bytes that it reads."""
+"""The parts that models are made of. Each kind has one file here, and one header in kernel/device/blocks."""
 
 from monolane.blocks.attention import Attention
+from monolane.blocks.block import Block
 from monolane.blocks.deltanet import DeltaNet
 from monolane.blocks.ends import Embedding, Head
 from monolane.blocks.experts import Experts
 from monolane.blocks.mlp import Mlp
-
-Block = Embedding | Attention | DeltaNet | Mlp | Experts | Head
 
 __all__ = ["Attention", "Block", "DeltaNet", "Embedding", "Experts", "Head", "Mlp"]

@@ -1,29 +1,39 @@
 """Grouped-query attention with rotary positions, over the paged cache."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from monolane import fused
-from monolane.blocks.cache import Span
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.residual import Residual
-from monolane.blocks.rope import rotate
-from monolane.blocks.weights import Parameter, Weights, rms_norm
+from monolane.blocks.rope import Rope, rotate
+from monolane.memory.kinds import Paged, first_visible
+from monolane.weights.cuts import Cut, Cuts, Partition
+from monolane.weights.parameters import Parameter, Weights, rms_norm
 
+# A context of up to this many pages stays on one SM for each head. That SM falls behind the stream by as many chunks,
+# but no exchange is needed to merge splits.
+LEAD_PAGES = 8
 _MASKED_QUERIES = 512  # an explicit mask has queries x keys entries, so those paths take the queries in pieces
 _FLASH_ERROR = 0.05  # on values near 1: several times BF16's rounding, and a tenth of what one wrong key does
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Block):
+    header = "blocks/attention.cuh"
+
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
     eps: float
+    rope: Rope
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
@@ -37,7 +47,7 @@ class Attention:
         parameters = {
             "norm": Parameter({"norm": self.hidden}),
             "qkv": Parameter(parts, self.hidden),
-            "out": Parameter({"out": self.hidden}, queries),
+            "out": Parameter({"out": self.hidden}, queries, tiling="residual"),
         }
         if self.qkv_bias:
             parameters["qkv_bias"] = Parameter({f"{part}_bias": rows for part, rows in parts.items()})
@@ -50,37 +60,65 @@ class Attention:
             parameters["sinks"] = Parameter({"sinks": self.heads})
         return parameters
 
-    def first_visible(self, position: int) -> int:
-        return 0 if self.window is None else max(0, position + 1 - self.window)
+    def memory(self) -> Paged:
+        return Paged(self.kv_heads, self.head_dim, self.window)
 
-    def cache_values_read(self, position: int) -> int:
-        """How many cached numbers a query at this position needs."""
-        return (position - self.first_visible(position)) * 2 * self.kv_heads * self.head_dim
+    def ropes(self) -> tuple[Rope]:
+        return (self.rope,)
 
-    def forward(self, weights: Weights, residual: Residual, span: Span, cache: Tensor) -> Tensor:
-        """What the block adds to the residual. The span's keys and values go to `cache`, this layer of the pool."""
-        queries, gates = self.project(weights, residual, span, cache)
-        mixed = self._attend(queries, *span.load(cache, self.first_visible(span.start)), weights.vectors.get("sinks"))
-        rows = mixed.reshape(-1, self.heads * self.head_dim)
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        heads = Partition.of_heads(self.heads, count, "attention heads")
+        kv_heads = Partition.of_shared_heads(self.kv_heads, count, "KV heads")
+        queries, keys = heads.times(self.head_dim), kv_heads.times(self.head_dim)
+        qkv = Cut((queries, keys, keys, queries) if self.gated else (queries, keys, keys))
+        cuts = {"qkv": qkv, "qkv_bias": qkv, "sinks": Cut((heads,)), "out": Cut(columns=queries)}
+        return replace(self, heads=heads.each, kv_heads=kv_heads.each), cuts | {"out_bias": Cut.first_only(self.hidden)}
+
+    def phases(self, position: int) -> list[Phase]:
+        past = position - first_visible(position, self.window)
+        pages = Phase(memory_values=past * 2 * self.kv_heads * self.head_dim)
+        merge = [Phase()] if past >= LEAD_PAGES * self.memory().page_tokens else []
+        return [Phase(("qkv",)), pages, *merge, Phase(("out",))]
+
+    def spec(self, layout: Layout) -> Fields:
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        return {
+            "shape": heads | {"page_tokens": self.memory().page_tokens, "lead_pages": LEAD_PAGES, "gated": self.gated},
+            "qkv": layout.projection("qkv", self.eps),
+            "out": layout.projection("out"),
+            **{role: layout.offset(role) for role in ("q_norm", "k_norm", "sinks")},
+            "rope": layout.rope(self.rope),
+            "scale": math.log2(math.e) / math.sqrt(self.head_dim),
+        }
+
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
+        queries, gates = self._project(weights, residual, batch, memory)
+        span = batch.spans[self.memory()]
+        keys, values = span.load(memory, first_visible(span.start, self.window))
+        rows = self._attend(queries, keys, values, weights.vectors.get("sinks")).reshape(-1, self.heads * self.head_dim)
         if self.gated:
             rows = gates.float().sigmoid_().mul_(rows).to(rows.dtype)
         return weights.matrices["out"].multiply(rows, weights.vectors.get("out_bias"))
 
-    def project(self, weights: Weights, residual: Residual, span: Span, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores the span's keys and values. Returns its queries as [1, tokens, heads, head_dim], and any gates."""
+    def remember(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> None:
+        self._project(weights, residual, batch, memory)
+
+    def _project(self, weights: Weights, residual: Residual, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores the batch's keys and values. Returns its queries as [1, tokens, heads, head_dim], and any gates."""
         x = residual.normalized(weights.vectors["norm"], self.eps)
         qkv = weights.matrices["qkv"].multiply(x, weights.vectors.get("qkv_bias"))
         width = (self.heads + 2 * self.kv_heads) * self.head_dim
-        return self._rotate_and_store(weights, qkv[:, :width].contiguous(), span, cache), qkv[:, width:]
+        return self._rotate_and_store(weights, qkv[:, :width].contiguous(), batch, cache), qkv[:, width:]
 
-    def _rotate_and_store(self, weights: Weights, qkv: Tensor, span: Span, cache: Tensor) -> Tensor:
+    def _rotate_and_store(self, weights: Weights, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        span, rope_table = batch.spans[self.memory()], batch.rope_tables[self.rope]
         gains = (weights.vectors["q_norm"], weights.vectors["k_norm"]) if self.qk_norm else None
         if fused.takes(qkv):
-            return fused.pages.rotate_and_store(qkv, gains, self.eps, span.rope_table, cache, span.pages, span.start)
+            return fused.pages.rotate_and_store(qkv, gains, self.eps, rope_table, cache, span.pages, span.start)
         q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split((self.heads, self.kv_heads, self.kv_heads), dim=1)
         if gains:
             q, k = rms_norm(q, gains[0], self.eps), rms_norm(k, gains[1], self.eps)
-        turns = span.rope_table[span.start : span.end]
+        turns = rope_table[span.start : span.end]
         span.store(cache, rotate(k, turns), v)
         return rotate(q, turns)[None]
 
@@ -98,8 +136,8 @@ class Attention:
         left = None if self.window is None else self.window - 1
         flash = torch.ops.aten._flash_attention_forward.default
         results = flash(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, True, False, window_size_left=left)
-        mixed: Tensor = results[0]
-        return mixed if sinks is None else mixed.mul_(_share_beside(sinks, results[1]).transpose(1, 2))
+        attended: Tensor = results[0]
+        return attended if sinks is None else attended.mul_(_share_beside(sinks, results[1]).transpose(1, 2))
 
     def _attend_by_head(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """The same for [1, heads, positions, head_dim], anywhere."""
@@ -111,7 +149,7 @@ class Attention:
         step = _MASKED_QUERIES if sinks is None else -(-_MASKED_QUERIES // self.heads)  # sinks need every head's scores
         for index, piece in enumerate(q.split(step, dim=2)):
             start = keys - queries + index * step
-            first, end = self.first_visible(start), start + piece.shape[2]
+            first, end = first_visible(start, self.window), start + piece.shape[2]
             age = torch.arange(start, end, device=q.device)[:, None] - torch.arange(first, end, device=q.device)
             visible = (age >= 0) & (age < (self.window or keys))
             pieces.append(scaled_dot_product_attention(piece, k[:, :, first:end], v[:, :, first:end], visible))
@@ -138,7 +176,7 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, windowed: bool) -> b
 
     Some cards have no such kernel. ROCm's may, without a word, line the queries up with the first keys, not the last.
     """
-    block = Attention(hidden=0, heads=4, kv_heads=2, head_dim=64, eps=0, window=3 if windowed else None)
+    block = Attention(hidden=0, heads=4, kv_heads=2, head_dim=64, eps=0, rope=Rope(()), window=3 if windowed else None)
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -148,9 +186,9 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, windowed: bool) -> b
         q, k, v, sinks = noise(1, queries, 4, 64), noise(1, 12, 2, 64), noise(1, 12, 2, 64), noise(4) + 2
         expected = block._attend(q.float(), k.float(), v.float(), sinks.float())
         try:
-            mixed = block._flash(*(each.to(device) for each in (q, k, v, sinks)))
+            attended = block._flash(*(each.to(device) for each in (q, k, v, sinks)))
         except RuntimeError:
             return False
-        if not torch.allclose(mixed.cpu().float(), expected, atol=_FLASH_ERROR):
+        if not torch.allclose(attended.cpu().float(), expected, atol=_FLASH_ERROR):
             return False
     return True

@@ -1,23 +1,29 @@
-"""Gated DeltaNet: in place of a cache, each head has a memory of fixed size, which every token fades and corrects."""
+"""Gated DeltaNet: in place of a cache, each head has a state of fixed size, which every token fades and corrects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from monolane import fused
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.residual import Residual
-from monolane.blocks.state import HISTORY
-from monolane.blocks.weights import Parameter, Weights, rms_norm
+from monolane.memory.kinds import Recurrent
+from monolane.weights.cuts import Cut, Cuts, Partition
+from monolane.weights.parameters import Parameter, Weights, rms_norm
 
+HISTORY = 4  # places for each channel of the convolution, whatever the taps: one 16-byte load
 UNIT_EPS = 1e-6  # under the root that brings queries and keys to unit length; no config has a say in it
 _CHUNK_TOKENS = 64  # PyTorch solves for this many at once, at a cost that grows with their square
 
 
 @dataclass(frozen=True)
-class DeltaNet:
+class DeltaNet(Block):
     """Value head h uses key head `h // (value_heads // key_heads)`."""
+
+    header = "blocks/deltanet.cuh"
 
     hidden: int
     key_heads: int
@@ -42,24 +48,52 @@ class DeltaNet:
             "a_log": Parameter({"a_log": self.value_heads}),
             "dt_bias": Parameter({"dt_bias": self.value_heads}),
             "out_norm": Parameter({"out_norm": self.value_dim}),
-            "out": Parameter({"out": self.hidden}, values),
+            "out": Parameter({"out": self.hidden}, values, tiling="residual"),
         }
 
-    def forward(self, weights: Weights, residual: Residual, state: Tensor) -> Tensor:
-        """What the block adds to the residual. `state`, this layer of one slot, is advanced in place."""
+    def memory(self) -> Recurrent:
+        """The state [value head, key_dim, value_dim], then each channel's last `taps - 1` inputs, oldest first."""
+        return Recurrent(self.value_heads * self.key_dim * self.value_dim + self.channels * HISTORY)
+
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        value_heads = Partition.of_heads(self.value_heads, count, "DeltaNet value heads")
+        key_heads = Partition.of_shared_heads(self.key_heads, count, "DeltaNet key heads")
+        keys, values = key_heads.times(self.key_dim), value_heads.times(self.value_dim)
+        return replace(self, key_heads=key_heads.each, value_heads=value_heads.each), {
+            "qkvz": Cut((keys, keys, values, values)),
+            "ba": Cut((value_heads, value_heads)),
+            "conv": Cut(tuple(channels.times(self.taps) for channels in (keys, keys, values))),
+            "a_log": Cut((value_heads,)),
+            "dt_bias": Cut((value_heads,)),
+            "out": Cut(columns=values),
+        }
+
+    def phases(self, position: int) -> list[Phase]:
+        return [Phase(("qkvz", "ba")), Phase(memory_values=2 * self.memory().values, recurrent=True), Phase(("out",))]
+
+    def spec(self, layout: Layout) -> Fields:
+        return {
+            "qkvz": layout.projection("qkvz", self.eps),
+            "ba": {**layout.projection("ba", self.eps), "backwards": True},
+            "out": layout.projection("out"),
+            **{role: layout.offset(role) for role in ("conv", "a_log", "dt_bias", "out_norm")},
+            **{size: getattr(self, size) for size in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")},
+        }
+
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         vectors = weights.vectors
         x = residual.normalized(vectors["norm"], self.eps)
         qkvz = weights.matrices["qkvz"].multiply(x)
         b, a = weights.matrices["ba"].multiply(x).float().chunk(2, dim=1)
         log_decays = softplus(a + vectors["dt_bias"]).mul_(vectors["a_log"].float().exp().neg_())
-        memory = state[: -self.channels * HISTORY].view(self.value_heads, self.key_dim, self.value_dim)
-        history = state[-self.channels * HISTORY :].view(self.channels, HISTORY)
+        state = memory[: -self.channels * HISTORY].view(self.value_heads, self.key_dim, self.value_dim)
+        history = memory[-self.channels * HISTORY :].view(self.channels, HISTORY)
 
         q, k, v = self._convolve(qkvz, vectors["conv"], history)
         kept = history[:, : self.taps - 1]
         kept.copy_(torch.cat((kept, qkvz[-HISTORY:, : self.channels].T), dim=1)[:, min(len(x), HISTORY) :])
         recall = fused.deltanet.recall if fused.takes(x) else _recall
-        recalled = recall(q, k, v, log_decays, b.sigmoid(), memory)
+        recalled = recall(q, k, v, log_decays, b.sigmoid(), state)
         return weights.matrices["out"].multiply(self._gate(recalled, qkvz, vectors["out_norm"]))
 
     def _convolve(self, qkvz: Tensor, conv: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,12 +104,12 @@ class DeltaNet:
             q, k = (convolve(qkvz, conv, history, first, *key_shape, UNIT_EPS) for first in (0, keys))
             return q, k, convolve(qkvz, conv, history, 2 * keys, self.value_heads, self.value_dim, None)
         inputs = torch.cat((history[:, : self.taps - 1].T, qkvz[:, : self.channels]))
-        mixed = inputs.new_zeros((len(qkvz), self.channels))
+        convolved = inputs.new_zeros((len(qkvz), self.channels))
         for tap, weight in enumerate(conv.view(-1, self.taps).T.float()):
-            mixed.addcmul_(inputs[tap : tap + len(qkvz)], weight)
-        qk = silu(mixed, inplace=True)[:, : 2 * keys].unflatten(1, (-1, self.key_dim))
+            convolved.addcmul_(inputs[tap : tap + len(qkvz)], weight)
+        qk = silu(convolved, inplace=True)[:, : 2 * keys].unflatten(1, (-1, self.key_dim))
         q, k = qk.mul_(qk.square().sum(dim=2, keepdim=True).add_(UNIT_EPS).rsqrt_()).chunk(2, dim=1)
-        return q, k, mixed[:, 2 * keys :].unflatten(1, (-1, self.value_dim))
+        return q, k, convolved[:, 2 * keys :].unflatten(1, (-1, self.value_dim))
 
     def _gate(self, recalled: Tensor, qkvz: Tensor, gain: Tensor) -> Tensor:
         if fused.takes(qkvz):
@@ -84,8 +118,8 @@ class DeltaNet:
         return opened.mul_(rms_norm(recalled, gain.float(), self.eps).flatten(1)).to(qkvz.dtype)
 
 
-def _recall(q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, rates: Tensor, memory: Tensor) -> Tensor:
-    """Each token fades `memory`, moves what it holds for `k` towards `v` at its rate, and reads it with `q`.
+def _recall(q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, rates: Tensor, state: Tensor) -> Tensor:
+    """Each token fades `state`, moves what it holds for `k` towards `v` at its rate, and reads it with `q`.
 
     A token's correction depends linearly on those before it, so a chunk's are the solution of a triangular system.
     """
@@ -96,9 +130,9 @@ def _recall(q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, rates: Tensor, 
         # Summed for each pair of tokens: a difference of running sums would lose its digits after one steep decay.
         between = logs.expand(-1, -1, logs.shape[1]).tril(-1).cumsum(dim=1).exp_().tril_()
         since_start = logs.cumsum(dim=1).exp_()
-        wanted = (values - since_start * (keys @ memory)).mul_(rate)
+        wanted = (values - since_start * (keys @ state)).mul_(rate)
         overlaps = (keys @ keys.mT).mul_(between).mul_(rate)
         corrections = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
-        pieces.append((since_start * (queries @ memory)).baddbmm_((queries @ keys.mT).mul_(between), corrections))
-        memory.mul_(since_start[:, -1:]).baddbmm_(keys.mT * between[:, -1:], corrections)
+        pieces.append((since_start * (queries @ state)).baddbmm_((queries @ keys.mT).mul_(between), corrections))
+        state.mul_(since_start[:, -1:]).baddbmm_(keys.mT * between[:, -1:], corrections)
     return torch.cat(pieces, dim=1).mul_(q.shape[2] ** -0.5).transpose(0, 1)

@@ -1,22 +1,27 @@
 """A mixture of gated MLPs, of which a router chooses a few for each token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, silu
 
 from monolane import fused
-from monolane.blocks.mlp import GATE_ROWS
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.mlp import GATE_ROWS, gated_cuts
 from monolane.blocks.residual import Residual
-from monolane.blocks.weights import Parameter, Weights
+from monolane.weights.cuts import Cuts, Partition
+from monolane.weights.parameters import Parameter, Weights
 
 CLAMPED_SLOPE = 1.702  # with which x * sigmoid(slope * x) is nearest to GELU
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Block):
     """Each of the experts' matrices and biases is one tall parameter, expert after expert."""
+
+    header = "blocks/experts.cuh"
 
     hidden: int
     width: int
@@ -43,8 +48,8 @@ class Experts:
         parameters = {
             "norm": Parameter({"norm": self.hidden}),
             "router": Parameter({"router": self.held}, self.hidden),
-            "gate_up": Parameter({"gate": widths, "up": widths}, self.hidden, GATE_ROWS, read),
-            "down": Parameter({"down": hiddens}, self.width, None, read),
+            "gate_up": Parameter({"gate": widths, "up": widths}, self.hidden, GATE_ROWS, read, "full"),
+            "down": Parameter({"down": hiddens}, self.width, None, read, "residual"),
         }
         if self.bias:
             parameters["router_bias"] = Parameter({"router_bias": self.held})
@@ -52,16 +57,34 @@ class Experts:
             parameters["down_bias"] = Parameter({"down_bias": hiddens}, None, None, read)
         return parameters
 
-    def forward(self, weights: Weights, residual: Residual, routes: Tensor | None = None) -> Tensor:
-        """What the block adds to the residual. No shape depends on the routing, so the host never waits for it.
+    def choices(self) -> int:
+        return self.chosen
 
-        `routes` gets each token's chosen experts.
-        """
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        width = Partition.padded(self.width, count, multiple)
+        return replace(self, width=width.each), gated_cuts(width, self.hidden, self.held)
+
+    def phases(self, position: int) -> list[Phase]:
+        gate_up = Phase(("gate_up",), per_token=True, routed=True, urgent=True)
+        return [Phase(("router",)), gate_up, Phase(("down",), parts=self.taken, per_token=True)]
+
+    def spec(self, layout: Layout) -> Fields:
+        return {
+            "router": layout.projection("router", self.eps),
+            "gate_up": {**layout.projection("gate_up", self.eps), "rows": self.taken * 2 * self.width},
+            "down": {**layout.projection("down"), "rows": self.hidden, "parts": self.taken},
+            "normalised": self.normalised,
+            "shared": self.shared,
+            "clamp": None if self.clamp is None else float(self.clamp),
+        }
+
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
+        """No shape depends on the routing, so the host never waits for it."""
         x = residual.normalized(weights.vectors["norm"], self.eps)
         numbers = torch.arange(self.held, device=x.device)
         experts, shares = self.route(weights.matrices["router"].read(numbers), weights.vectors.get("router_bias"), x)
-        if routes is not None:
-            routes.copy_(experts[:, : self.chosen])
+        if batch.choices is not None:
+            batch.choices.copy_(experts[:, : self.chosen])
         # A pair is a token and one of its experts. Sorted by expert, each expert's pairs are consecutive rows.
         owners, pairs = experts.flatten().sort(stable=True)
         ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)
@@ -69,7 +92,7 @@ class Experts:
         rows = self._gate(rows, weights.vectors.get("gate_up_bias"), owners)
         rows = weights.matrices["down"].multiply_grouped(rows, ends)
         places = torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs), device=x.device))
-        return self._mix(rows, weights.vectors.get("down_bias"), owners, places.view_as(shares), shares)
+        return self._combine(rows, weights.vectors.get("down_bias"), owners, places.view_as(shares), shares)
 
     def route(self, router: Tensor, bias: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first and a shared one last, and their FP32 shares. A tie goes to the lower."""
@@ -90,10 +113,10 @@ class Experts:
         opened = silu(gate.clamp_(max=self.clamp).mul_(CLAMPED_SLOPE), inplace=True).div_(CLAMPED_SLOPE)
         return opened.mul_(up.clamp_(-self.clamp, self.clamp).add_(1)).to(gate_up.dtype).flatten(1)
 
-    def _mix(self, rows: Tensor, bias: Tensor | None, owners: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+    def _combine(self, rows: Tensor, bias: Tensor | None, owners: Tensor, places: Tensor, shares: Tensor) -> Tensor:
         """Each token gathers its rows. Scattered with atomics, they would add up in another order in every run."""
         if fused.takes(rows):
-            return fused.experts.mix(rows, bias, owners, places, shares)
+            return fused.experts.combine(rows, bias, owners, places, shares)
         return self._biased(rows[places], bias, owners[places]).mul_(shares[..., None]).sum(dim=1).to(rows.dtype)
 
     def _biased(self, rows: Tensor, bias: Tensor | None, owners: Tensor) -> Tensor:

@@ -1,19 +1,24 @@
 """The SiLU-gated MLP."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 from torch.nn.functional import silu
 
 from monolane import fused
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.residual import Residual
-from monolane.blocks.weights import Parameter, Weights
+from monolane.weights.cuts import Cut, Cuts, Partition
+from monolane.weights.parameters import Parameter, Weights
 
 GATE_ROWS = 8  # gate and up take turns by half a tile, so that the SM that computes a gate also has its up
 
 
 @dataclass(frozen=True)
-class Mlp:
+class Mlp(Block):
+    header = "blocks/mlp.cuh"
+
     hidden: int
     width: int
     eps: float
@@ -22,19 +27,35 @@ class Mlp:
     def parameters(self) -> dict[str, Parameter]:
         parameters = {
             "norm": Parameter({"norm": self.hidden}),
-            "gate_up": Parameter({"gate": self.width, "up": self.width}, self.hidden, GATE_ROWS),
-            "down": Parameter({"down": self.hidden}, self.width),
+            "gate_up": Parameter({"gate": self.width, "up": self.width}, self.hidden, GATE_ROWS, tiling="full"),
+            "down": Parameter({"down": self.hidden}, self.width, tiling="residual"),
         }
         if self.bias:
             parameters["gate_up_bias"] = Parameter({"gate_bias": self.width, "up_bias": self.width}, None, GATE_ROWS)
             parameters["down_bias"] = Parameter({"down_bias": self.hidden})
         return parameters
 
-    def forward(self, weights: Weights, residual: Residual) -> Tensor:
-        """What the block adds to the residual."""
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        width = Partition.padded(self.width, count, multiple)
+        return replace(self, width=width.each), gated_cuts(width, self.hidden)
+
+    def phases(self, position: int) -> list[Phase]:
+        return [Phase(("gate_up",)), Phase(("down",))]
+
+    def spec(self, layout: Layout) -> Fields:
+        return {"gate_up": layout.projection("gate_up", self.eps), "down": layout.projection("down")}
+
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         x = residual.normalized(weights.vectors["norm"], self.eps)
         gate_up = weights.matrices["gate_up"].multiply(x, weights.vectors.get("gate_up_bias"))
         return weights.matrices["down"].multiply(_gate(gate_up), weights.vectors.get("down_bias"))
+
+
+def gated_cuts(width: Partition, hidden: int, mlps: int = 1) -> Cuts:
+    """For so many MLPs, one below another."""
+    gate_up = Cut((replace(width, repeats=2 * mlps),))
+    down = {"down": Cut(columns=width), "down_bias": Cut.first_only(mlps * hidden)}
+    return {"gate_up": gate_up, "gate_up_bias": gate_up, **down}
 
 
 def _gate(gate_up: Tensor) -> Tensor:

@@ -1,9 +1,21 @@
 """The stream that every block reads through a norm, and adds to."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from monolane import fused
-from monolane.blocks.weights import rms_norm
+from monolane.weights.parameters import rms_norm
+
+
+@dataclass(frozen=True)
+class ShardSum:
+    """How the outputs of a block's shards join their residuals. Under tensor parallelism all add the same sum."""
+
+    own: float = 1.0  # the factor on a shard's own output
+    now: bool = False  # it adds the others' outputs of this block
+    delay: int = 0  # if not 0, it adds the others' outputs of the block that came so many blocks earlier
+    kept: bool = False  # a later block adds this one's outputs, without the factor
 
 
 class Residual:

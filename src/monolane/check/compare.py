@@ -62,6 +62,7 @@ class Reference:
         run = partial(reference_logits, checkpoint, tokens, positions)
         if routes is None:
             return cls(run(torch.float32, device), run(dtype, device))
+        routes = routes[:, (routes >= 0).any(dim=(0, 2))]  # the blocks that chose
         exact, rounded = Replay(routes), Replay(routes)
         logits = run(torch.float32, device, exact), run(dtype, device, rounded)
         return cls(*logits, *upsets(exact, rounded, MAX_ERROR_RATIO))

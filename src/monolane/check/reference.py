@@ -13,15 +13,15 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
-from monolane.checkpoint.codes import weights_of
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.lanes import BY_COLUMNS
-from monolane.checkpoint.quantize import in_format
 from monolane.errors import MonolaneError
 from monolane.laneformer import LaneformerConfig, LaneformerForCausalLM
+from monolane.weights.codes import weights_of
+from monolane.weights.quantize import in_format
 
-RouterHook = Callable[[int, Tensor, Tensor], Tensor]
-"""Gets a layer's number, its router's logits and its experts, best first, and gives the experts that are to run."""
+RouterHook = Callable[[Tensor, Tensor], Tensor]
+"""Gets each router's logits in turn, and its experts, best first, and gives the experts that are to run."""
 
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
@@ -64,7 +64,7 @@ def reference_logits(
     model = _empty_model(checkpoint, dtype, device, attn_implementation=_IN_PIECES, experts_implementation="eager")
     for name, module in model.named_modules():
         if on_routing and name.endswith(("mlp.gate", "mlp.router")):
-            module.register_forward_hook(partial(_reroute, partial(on_routing, int(name.split(".")[-3]))))
+            module.register_forward_hook(partial(_reroute, on_routing))
         # DeltaNet reads its convolution's weight without running that module.
         user = model.get_submodule(name.removesuffix(".conv1d"))
         user.register_forward_pre_hook(lambda *_, module=module, name=name: _fill(module, name, checkpoint, device))
@@ -87,9 +87,7 @@ def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     return model.eval()
 
 
-def _reroute(
-    hook: Callable[[Tensor, Tensor], Tensor], router: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, ...]
-) -> tuple[Tensor, ...]:
+def _reroute(hook: RouterHook, router: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """A share goes with the exponential of its logit, so where no expert changes, transformers' own stand."""
     *rest, shares, experts = outputs
     logits = nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None)).float()

@@ -11,12 +11,12 @@ class Replay:
     """Holds one run of transformers to our experts, and keeps its routers' logits."""
 
     def __init__(self, routes: Tensor) -> None:
-        """`routes` is from `Network.recording_routes`."""
+        """`routes` is [position, router, choice], with -1 where we made none."""
         self._routes = routes
         self.layers: list[tuple[Tensor, Tensor]] = []  # logits [token, expert] and experts [token, choice], on the host
 
-    def __call__(self, layer: int, logits: Tensor, experts: Tensor) -> Tensor:
-        ours = self._routes[: len(experts), layer].to(experts)
+    def __call__(self, logits: Tensor, experts: Tensor) -> Tensor:
+        ours = self._routes[: len(experts), len(self.layers)].to(experts)
         experts = torch.where(ours < 0, experts, ours)
         self.layers.append((logits.float().cpu(), experts.cpu()))
         return experts

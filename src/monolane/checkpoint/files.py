@@ -13,8 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.source import SLAB_BYTES, Band
+from monolane.checkpoint.source import Band
 from monolane.errors import MonolaneError
+from monolane.weights.codes import SLAB_BYTES
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -12,7 +12,6 @@ from transformers import PreTrainedConfig
 
 from monolane.checkpoint.config import eos_ids_in, expert_count_key, parse_config, text_config
 from monolane.checkpoint.files import TensorFiles, weight_files, weight_map
-from monolane.checkpoint.formats import MXFP4, Format, Kind
 from monolane.checkpoint.hub import Snapshot, fetch_config, fetch_description, fetch_tokenizer, fetch_weights
 from monolane.checkpoint.jsonfile import read_object
 from monolane.checkpoint.lane_config import LANEFORMER
@@ -27,6 +26,7 @@ from monolane.checkpoint.stacks import StackedFiles
 from monolane.checkpoint.tokenizer_files import has_tokenizer
 from monolane.errors import MonolaneError
 from monolane.progress import Progress, silent
+from monolane.weights.formats import MXFP4, Format, Kind
 
 # Small, and all of them gates: a coarser router would choose other experts, and a coarser decay would add up.
 _NEVER_QUANTISED = tuple(

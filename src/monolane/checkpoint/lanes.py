@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from monolane.checkpoint.files import TensorFiles
-from monolane.checkpoint.source import SLAB_BYTES, Band
+from monolane.checkpoint.source import Band
+from monolane.weights.codes import SLAB_BYTES
 
 _BY_ROWS = (".wq.weight", ".wk.weight", ".wv.weight", ".w1.weight", ".w3.weight")
 BY_COLUMNS = (".wo.weight", ".w2.weight")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from monolane.checkpoint.codes import Codes, Slab, in_groups, int4_scales, nibbles
 from monolane.checkpoint.files import TensorFiles
-from monolane.checkpoint.formats import Format
 from monolane.checkpoint.schemes import Scheme, Schemes
-from monolane.checkpoint.source import SLAB_BYTES, Band
+from monolane.checkpoint.source import Band
 from monolane.errors import MonolaneError
+from monolane.weights.codes import SLAB_BYTES, Codes, Slab, in_groups, int4_scales, nibbles
+from monolane.weights.formats import Format
 
 _SLAB_CODES = SLAB_BYTES // 4  # a code is copied a few times, a byte each, on its way to the matrix
 _WORD_CODES = 8  # INT4 codes in an int32

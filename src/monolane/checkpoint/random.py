@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from monolane.checkpoint.codes import Codes, Slab, mxfp4_codes
-from monolane.checkpoint.formats import MXFP4_BLOCK
-from monolane.checkpoint.source import SLAB_BYTES, STACK, Band
+from monolane.checkpoint.source import STACK, Band
+from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes
+from monolane.weights.formats import MXFP4_BLOCK
 
 # Attention scores get this squared as their deviation. With flat attention, even zeroed keys hardly move the logits.
 _QUERY_KEY_GAIN = 1.8

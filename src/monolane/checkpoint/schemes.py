@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from monolane.checkpoint.formats import GROUPS, Format, Kind
 from monolane.errors import MonolaneError
+from monolane.weights.formats import GROUPS, Format, Kind
 
 # Where tools have put it. `quantization` is MLX's, which is looked at only to be refused.
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")

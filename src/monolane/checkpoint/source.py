@@ -7,9 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from monolane.checkpoint.codes import Slab
+from monolane.weights.codes import Slab
 
-SLAB_BYTES = 64 << 20  # a load holds this much beside the weights, however large a tensor is
 STACK = ".experts.*."  # in the name of a tall tensor, which has the rows of every expert in turn
 
 
@@ -40,4 +39,4 @@ class TensorSource(Protocol):
     def slabs(
         self, name: str, shape: tuple[int, ...], device: torch.device, band: Band | None = None
     ) -> Iterator[Slab]:
-        """The tensor or a band of it, in plain values or codes as stored, as runs of rows of about `SLAB_BYTES`."""
+        """The tensor or a band of it, in plain values or codes as stored, in slabs of about `SLAB_BYTES`."""

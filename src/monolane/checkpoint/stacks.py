@@ -7,13 +7,13 @@ from collections.abc import Iterator, Set
 import torch
 from torch import Tensor
 
-from monolane.checkpoint.codes import MXFP4_NAN, Codes, Slab, joined, mxfp4_codes, nibbles
 from monolane.checkpoint.files import TensorFiles
-from monolane.checkpoint.formats import MXFP4, MXFP4_BLOCK, Format
 from monolane.checkpoint.published import QuantizedFiles
 from monolane.checkpoint.schemes import Schemes
-from monolane.checkpoint.source import SLAB_BYTES, STACK, Band
+from monolane.checkpoint.source import STACK, Band
 from monolane.errors import MonolaneError
+from monolane.weights.codes import MXFP4_NAN, SLAB_BYTES, Codes, Slab, joined, mxfp4_codes, nibbles
+from monolane.weights.formats import MXFP4, MXFP4_BLOCK, Format
 
 _NUMBERED = re.compile(r"\.experts\.\d+\.")
 _FUSED = re.compile(r"(.*)\.experts\.(gate_up|down)_proj(_bias|_blocks|_scales)?")

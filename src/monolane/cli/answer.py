@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from monolane.backends.protocol import BackendInfo, Token
+from monolane.backends.protocol import BackendInfo
 from monolane.cli.terminal import aside
+from monolane.jobs import Token
 from monolane.llm.events import Finished, Reasoning, Stats, Text, Tokens
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Turn

@@ -57,37 +57,37 @@ def bench(
     from monolane.bench.concurrency import answer_tokens, measure_concurrent
     from monolane.bench.edits import read_edits
     from monolane.bench.replay import measure_replay, write_scripts
-    from monolane.bench.subject import open_llm
+    from monolane.bench.subject import open_pipeline
     from monolane.bench.vocabulary import open_tokenizer
     from monolane.cli.report import Report
-    from monolane.llm import LLM
+    from monolane.llm.pipeline import Pipeline
 
     options = engine.options(speculate="off" if replay is None else "lookup")
     tokenizer = tokenizer or (_DEFAULT_TOKENIZER if random_weights else model)
 
-    def load(positions: int, **more: Any) -> tuple[LLM, Report]:
-        llm = open_llm(model, positions, options, random_weights=random_weights, **more)
-        return llm, Report(model, llm._pipeline, tokens, params, as_json=as_json)
+    def load(positions: int, **more: Any) -> tuple[Pipeline, Report]:
+        pipeline = open_pipeline(model, positions, options, random_weights=random_weights, **more)
+        return pipeline, Report(model, pipeline, tokens, params, as_json=as_json)
 
     if replay is not None:
         texts = write_scripts(read_edits(replay.expanduser(), edits), open_tokenizer(tokenizer))
-        llm, report = load(max(len(script) for scripts in texts.values() for script in scripts))
+        pipeline, report = load(max(len(script) for scripts in texts.values() for script in scripts))
         for name, scripts in texts.items():
-            report.replayed(name, len(scripts), measure_replay(llm, scripts, params))
+            report.replayed(name, len(scripts), measure_replay(pipeline, scripts, params))
     elif concurrency is not None:
-        llm, report = load(max(contexts) + answer_tokens(tokens, concurrency), sequences=concurrency)
+        pipeline, report = load(max(contexts) + answer_tokens(tokens, concurrency), sequences=concurrency)
         for length in contexts:
-            report.concurrent(length, measure_concurrent(llm, length, concurrency, tokens, params))
+            report.concurrent(length, measure_concurrent(pipeline, length, concurrency, tokens, params))
     elif http:
         positions = max(contexts) + max(tokens, served.NEW_TOKENS) + served.TEMPLATE_TOKENS
-        llm, report = load(positions, tokenizer=tokenizer, prefix_cache=True)
-        served.measure_served(llm, contexts, tokens, params, report.served)
+        pipeline, report = load(positions, tokenizer=tokenizer, prefix_cache=True)
+        served.measure_served(pipeline, contexts, tokens, params, report.served)
     else:
-        llm, report = load(max(contexts) + tokens)
+        pipeline, report = load(max(contexts) + tokens)
         speeds = []
         for length in contexts:
-            phases = measure.profile(llm, length, tokens, params) if profile else ()
-            speeds.append(measure.measure(llm, length, tokens, params))
+            phases = measure.profile(pipeline, length, tokens, params) if profile else ()
+            speeds.append(measure.measure(pipeline, length, tokens, params))
             report.ours(speeds[-1], phases)
-        for speed in baselines(llm._pipeline, speeds, tokens) if baseline else ():
+        for speed in baselines(pipeline, speeds, tokens) if baseline else ():
             report.baseline(speed)

@@ -24,12 +24,11 @@ def check(
 ) -> None:
     """Compare the backend's logits with transformers', and fail on a mismatch."""
     from monolane.bench.prompts import sample_tokens
-    from monolane.bench.subject import open_llm
+    from monolane.bench.subject import open_pipeline
     from monolane.check import compare
 
     length = context + positions
-    llm = open_llm(model, length, engine.options(), random_weights=random_weights, max_layers=_RANDOM_LAYERS)
-    pipeline = llm._pipeline
+    pipeline = open_pipeline(model, length, engine.options(), random_weights=random_weights, max_layers=_RANDOM_LAYERS)
     checkpoint, layers = pipeline.checkpoint, pipeline.checkpoint.config.num_hidden_layers
     if random_weights:
         aside.print(f"Random weights, cut to at most {_RANDOM_LAYERS} layers: more would amplify rounding too far.")

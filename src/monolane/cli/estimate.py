@@ -11,7 +11,7 @@ from monolane.cli.terminal import print_json
 from monolane.errors import MonolaneError
 
 if TYPE_CHECKING:
-    from monolane.backends.cards import Card
+    from monolane.kernel.cards import Card
 
 _DEFAULT_GPU = "h200"
 _DEFAULT_BITS = 16
@@ -91,7 +91,7 @@ def _require(flag: str, value: float | None, least: float, most: float, unit: st
 
 def _card(gpu: str | None, bandwidth: float | None, memory_gb: float | None) -> "Card":
     """A bandwidth alone stands for a card of its own. Beside `gpu` it replaces that card's, as a memory does."""
-    from monolane.backends.cards import CARDS, Card
+    from monolane.kernel.cards import CARDS, Card
 
     card = CARDS.get(_DEFAULT_GPU if gpu is None else gpu.lower())
     if card is None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from monolane.bench.concurrency import Concurrent
-from monolane.bench.measure import Speed, extra_memory_bytes, sampling_in_effect, speculates
+from monolane.bench.measure import Speed, extra_memory_bytes, sampling_in_effect
 from monolane.bench.served import Served
 from monolane.bench.speculation import Contrast
 from monolane.cli.terminal import dtype_name, precision, print_json
@@ -14,7 +14,7 @@ from monolane.llm.pipeline import Pipeline
 from monolane.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from monolane.backends.kernel import PhaseTime
+    from monolane.kernel.launch import PhaseTime
 
 _ROW = "{:<13}{:>9}{:>11}{:>16}{:>10}{:>9}{:>7}"
 _CONCURRENT = "{:>9}{:>10}{:>15}{:>16}{:>16}{:>14}"
@@ -32,7 +32,7 @@ class Report:
             "device": pipeline.info.device_name,
             "tensor_parallel_size": pipeline.info.ranks,
             "precision": precision(pipeline),
-            "speculate": "lookup" if speculates(pipeline) else "off",
+            "speculate": "lookup" if pipeline.info.speculates else "off",
             "random_weights": pipeline.checkpoint.random_weights,
             "tokens": tokens,
             "sampling": sampling_in_effect(params),

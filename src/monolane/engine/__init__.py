@@ -1,4 +1,4 @@
-"""Requests in, tokens out: the queue, KV pages, the prefix cache and what runs next. Token ids only."""
+"""Requests in, tokens out: the queue, who gets memory, and what runs next. Token ids only."""
 
 from monolane.engine.engine import Engine, Ticket
 from monolane.engine.request import Budget, Constraint, Request, Update

@@ -68,6 +68,10 @@ class Engine:
                 scheduler.progress_s = time.perf_counter()  # time without work is no stall
             scheduler.in_flight.add(task)
             scheduler.inbox.put(task)
+            if scheduler.lost:  # the thread may have died since the look above, and would then never answer
+                scheduler.in_flight.discard(task)
+                task.cancelled = True
+                raise DeviceLostError(str(scheduler.lost))
         return Ticket(task, scheduler.inbox)
 
     def status(self) -> EngineStatus:

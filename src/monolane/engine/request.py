@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from monolane.backends.protocol import Mask, Token
 from monolane.errors import MonolaneError
+from monolane.jobs import Mask, Token
 from monolane.sampling import Sampling
 
 
@@ -48,6 +48,7 @@ class Request:
     constraint: Constraint | None = None
     budget: Budget | None = None
     cache_salt: bytes = b""  # only requests with the same salt share cached pages
+    speculate: bool = True  # if the backend does
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
     forced: Sequence[int] = ()  # the answer's first tokens, dictated: for checks, replays and tests
     logits: Tensor | None = None  # FP32 [max_tokens, vocab] on the backend's device, to receive the raw logits

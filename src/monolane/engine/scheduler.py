@@ -10,11 +10,11 @@ from queue import SimpleQueue
 
 import torch
 
-from monolane.backends.protocol import Backend, Distributed, Job, JobError, Run
-from monolane.engine.roster import Roster
-from monolane.engine.states import StateRoster
+from monolane.backends.protocol import Backend, Distributed
+from monolane.engine.admission import Admission
 from monolane.engine.task import Task
 from monolane.errors import DeviceLostError, MonolaneError
+from monolane.jobs import Job, JobError, Run
 
 _SLICE_S = 0.01  # a run's length while others wait for the device; the 0.3 ms of a restart is 3% of it
 # A run waits so long for a grammar's mask. Then it goes on without that task, which joins again when it has its mask.
@@ -46,10 +46,7 @@ class Scheduler:
         self.progress_s = time.perf_counter()
         self._backend = backend
         self._info = backend.info
-        self._states = None
-        if backend.info.state_slots:
-            self._states = StateRoster(backend, prefix_cache=prefix_cache, max_running=max_running)
-        self._roster = self._states or Roster(backend.info, prefix_cache=prefix_cache, max_running=max_running)
+        self._admission = Admission(backend, prefix_cache=prefix_cache, max_running=max_running)
         self._post_status()
         if isinstance(backend, Distributed):
             backend.watch(self._lose)
@@ -71,7 +68,7 @@ class Scheduler:
                 self._round()
             except Exception as error:  # our own fault; were the thread to die of it, every caller would hang
                 _log.exception("the scheduler failed")
-                self._roster.reset()
+                self._admission.reset()
                 self._fail_all(MonolaneError(f"the engine failed: {error!r}"))
         self._receive(wait=False)
         self._fail_all(MonolaneError("the engine was closed"))
@@ -85,7 +82,7 @@ class Scheduler:
 
     def _round(self) -> None:
         self._receive(wait=not self._tasks())
-        for step in (self._roster.admit_waiting, self._prefill, self._decode):
+        for step in (self._admission.admit_waiting, self._prefill, self._decode):
             self._retire()
             if not self.closing:
                 step()
@@ -93,13 +90,13 @@ class Scheduler:
         self._retire()
 
     def _tasks(self) -> list[Task]:
-        return self._roster.running + self._roster.waiting
+        return self._admission.running + self._admission.waiting
 
     def _receive(self, *, wait: bool) -> None:
         while wait or not self.inbox.empty():
             wait = False
             if task := self.inbox.get():
-                self._roster.add(task)
+                self._admission.add(task)
 
     def _retire(self) -> None:
         """Lets go of the tasks that have ended, and only then tells their callers."""
@@ -110,7 +107,7 @@ class Scheduler:
             if task.cancelled:
                 task.end_cancelled()
             if task.last_update:
-                self._roster.remove(task)
+                self._admission.remove(task)
                 self.in_flight.discard(task)
                 last_updates.append((task, task.last_update))
         self._post_status()
@@ -122,51 +119,49 @@ class Scheduler:
             task.fail(error)
 
     def _post_status(self) -> None:
-        pool = self._roster.pool
+        pools = self._admission.memory.pools.values()
         self.status = EngineStatus(
-            running=len(self._roster.running),
-            waiting=len(self._roster.waiting),
-            pages_in_use=pool.in_use,
-            pages_cached=pool.cached,
-            pages_free=pool.free,
-            preemptions=self._roster.preemptions,
+            running=len(self._admission.running),
+            waiting=len(self._admission.waiting),
+            pages_in_use=sum(pool.page_count - pool.available for pool in pools),
+            pages_cached=sum(pool.cached for pool in pools),
+            pages_free=sum(pool.free for pool in pools),
+            preemptions=self._admission.preemptions,
             lost=self.lost,
         )
 
     def _prefill(self) -> None:
-        task = next((task for task in self._roster.running if not task.prefilled), None)
+        task = next((task for task in self._admission.running if not task.prefilled), None)
         if task is None:
             return
-        self._roster.reuse_cached(task)  # a task with the same start may have got further in the meantime
-        if task.prefilled:
+        task.reuse_cached()  # a task with the same start may have got further in the meantime
+        if task.prefilled or not self._admission.reserve(task):
             return
-        self._roster.take_turn(task)
-        start, pages, top = task.computed, task.table.pages[:], task.request.prompt_logprobs
-        stops, slots = (self._states.stops(task), [task.slots]) if self._states else ([], [])
+        self._admission.take_turn(task)
+        memory, top = task.memory, task.request.prompt_logprobs
+        start, stops = memory.computed, memory.stops()
         end = min(start + self._info.prefill_tokens, len(task.tokens) - 1, *stops)
         with self._failing([task]):
             if task.scores is None or top is None:
-                self._backend.prefill(task.tokens[start:end].tolist(), start, pages, *slots)
+                self._backend.prefill(task.tokens[start:end].tolist(), start, task.pages, memory.slots)
             else:
-                task.scores += self._backend.score(task.tokens[start : end + 1].tolist(), start, pages, top, *slots)
-            task.computed = end
-            if self._states:
-                self._states.publish(task, stops)
-            else:
-                self._roster.pool.publish(task.table, task.tokens, end)
+                tokens = task.tokens[start : end + 1].tolist()
+                task.scores += self._backend.score(tokens, start, task.pages, top, memory.slots)
+            memory.prefilled_to(end, stops)
+            memory.reserve()  # before a newcomer takes the pages that have just left a window
 
     def _decode(self) -> None:
         tasks: list[Task] = []
         for task in self._decodable():
-            if len(tasks) < self._info.max_jobs and self._roster.secure_next_token(task):
+            if len(tasks) < self._info.max_jobs and self._admission.reserve(task):
                 tasks.append(task)
-                self._roster.take_turn(task)
+                self._admission.take_turn(task)
         if not tasks:
             return
-        self._roster.lend(tasks)
+        self._admission.look_ahead(tasks)
         self._post_status()
         with self._failing(tasks):
-            jobs = [task.job(self._info.page_tokens) for task in tasks]
+            jobs = [task.job(speculate=self._info.speculates) for task in tasks]
             run = self._backend.decode(jobs)
             try:
                 self._follow(run, tasks, jobs, _SLICE_S if len(self._tasks()) > len(tasks) else math.inf)
@@ -177,11 +172,11 @@ class Scheduler:
                     _abandon(run)
                 raise
         for task in tasks:
-            self._roster.take_back(task)
+            task.memory.trim()  # so that a newcomer never evicts or waits while some pages lie unused
 
     def _decodable(self) -> list[Task]:
         """The prefilled tasks, but for those whose mask is not ready. With nothing else to do, it waits a moment."""
-        running = self._roster.running
+        running = self._admission.running
         idle = all(task.prefilled and task.lacks_mask for task in running)
         deadline_s = time.perf_counter() + (_MASK_PATIENCE_S if idle else 0)
         for task in running:

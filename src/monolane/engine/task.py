@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from monolane.backends.protocol import Job, Mask, Slots, Token
-from monolane.engine.pages import PageTable
 from monolane.engine.request import Request, Update
 from monolane.errors import MonolaneError
+from monolane.jobs import Job, Mask, Token
+from monolane.memory.manager import Allocation
 from monolane.sampling import BAN
 
 _log = logging.getLogger(__name__)
@@ -25,8 +25,7 @@ class Task:
     max_tokens: int
     submitted_s: float = field(default_factory=time.perf_counter)
     queued_s: float | None = None  # known once the task has been admitted
-    slots: Slots | None = None  # while it runs on a model with recurrent state
-    computed: int = 0  # the positions whose KV is in the table's pages
+    memory: Allocation = field(init=False)  # from when the engine's thread takes the task in
     cached_tokens: int = 0
     admitted_tokens: int = 0  # the length of `tokens` when the task last got its pages
     mask: Mask | None = None  # for the next token; kept, because a run may end before it is used
@@ -34,7 +33,6 @@ class Task:
     last_update: Update | None = None  # held back until the pages are released, so the caller finds the engine clean
 
     def __post_init__(self) -> None:
-        self.table = PageTable(salt=self.request.cache_salt)
         self.prompt_tokens = len(self.tokens)
         self.scores: list[Token] | None = None if self.request.prompt_logprobs is None else []  # until they are sent
 
@@ -49,7 +47,7 @@ class Task:
     @property
     def prefilled(self) -> bool:
         """The last token is left to the decode run, which needs its logits."""
-        return self.computed == len(self.tokens) - 1
+        return self.memory.computed == len(self.tokens) - 1
 
     @property
     def ended(self) -> bool:
@@ -59,10 +57,19 @@ class Task:
     def lacks_mask(self) -> bool:
         return self.request.constraint is not None and self.mask is None and not self.ended
 
-    def job(self, page_tokens: int) -> Job:
-        """As much of the answer as the table has room for. It ends where the next tokens need other rules."""
+    @property
+    def pages(self) -> list[list[int]]:
+        return [table.pages[:] for table in self.memory.tables]
+
+    def reuse_cached(self) -> None:
+        """Skips what the prefix cache has, unless those positions are still to be scored."""
+        if self.scores is None and (skipped := self.memory.reuse()) and not self.generated:
+            self.cached_tokens += skipped
+
+    def job(self, *, speculate: bool) -> Job:
+        """As much of the answer as the pages have room for. It ends where the next tokens need other rules."""
         request, done = self.request, self.generated
-        max_tokens = min(self.remaining, len(self.table.pages) * page_tokens - self.computed)
+        max_tokens = min(self.remaining, self.memory.room - self.memory.computed)
         sampling, forced = request.sampling, request.forced[done:]
         if done < request.min_tokens and request.stop_ids:
             max_tokens = min(max_tokens, request.min_tokens - done)
@@ -72,12 +79,13 @@ class Task:
         return Job(
             tokens=self.tokens[:],
             prompt_tokens=self.prompt_tokens,
-            pages=self.table.pages[:],
-            slots=self.slots,
+            pages=self.pages,
+            slots=self.memory.slots,
             max_tokens=max_tokens,
             sampling=sampling,
             stop_ids=request.stop_ids,
             forced=forced[:max_tokens],
+            speculate=speculate and request.speculate,
             masked=request.constraint is not None,
             logits=None if request.logits is None else request.logits[done:],
         )
@@ -85,7 +93,7 @@ class Task:
     def extend(self, tokens: Sequence[Token], time_s: float) -> Update | None:
         """Takes a run's new tokens. Returns the update to send now, unless they end the answer."""
         self.tokens.extend([token.id for token in tokens])
-        self.computed = len(self.tokens) - 1
+        self.memory.computed = len(self.tokens) - 1
         if tokens[-1].id in self.request.stop_ids:
             self.last_update = self._update(tokens, time_s, "stop")
         elif self.remaining == 0:

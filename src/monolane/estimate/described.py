@@ -1,19 +1,19 @@
 """A model that the engine runs. Its bytes, its shards and its memory follow the engine's own rules."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import torch
 
-from monolane.backends.capacity import GPU_WORKING_BYTES, LEAST_SLOTS, CacheSizes
-from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
+from monolane.backends.capacity import GPU_WORKING_BYTES
+from monolane.blocks.block import Phase
 from monolane.checkpoint.folder import Checkpoint
 from monolane.estimate.storage import Published, Storage
-from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, Phase
-from monolane.kernel.plan import LEAD_PAGES
+from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, SizedPhase
+from monolane.memory.sizes import LEAST_SLOTS
 from monolane.models import describe
 from monolane.models.model import Model, Stage
 from monolane.models.sharding import split
@@ -47,25 +47,27 @@ class Described:
     @cached_property
     def weight_bytes_per_token(self) -> int:
         """The rows that `Model.bytes_per_token` counts, each at its size on disk."""
-        parameters = ((stage, role) for stage in self.model.stages for role in stage.block.parameters())
-        return round(sum(stage.rows_read(role) * self._stored_row_bytes(stage, role) for stage, role in parameters))
+        parameters = ((stage, *each) for stage in self.model.stages for each in stage.block.parameters().items())
+        return round(sum(each.rows_read * self._stored_row_bytes(stage, role) for stage, role, each in parameters))
 
     def bytes_per_token(self, position: int) -> int:
         return self.model.bytes_per_token(_DTYPE, position)
 
-    def phases(self, position: int) -> Sequence[Phase]:
+    def phases(self, position: int) -> Sequence[SizedPhase]:
         local, phases = self._shard.shards // self.gpus, []  # a GPU's lanes run side by side, and share its stream
+        *_, head = stages = self._shard.stages
         reduced = True  # the shards agree on the token
-        for stage in self._shard.stages:
-            merges = isinstance(stage.block, Head) and stage.block.merge is not None
-            first, *others = _phases_of(stage, self._shard, position)
-            phases += [replace(first, reduced=self.gpus > 1 and (reduced or merges)), *others]
-            reduced = stage.mix.now  # a delayed exchange has layers of time, so nobody waits for it
+        for stage in stages:
+            reduced |= stage is head and self._shard.head.merge is not None
+            first, *others = (_sized(stage, phase) for phase in stage.phases(position))
+            phases += [replace(first, reduced=self.gpus > 1 and reduced), *others]
+            reduced = stage.shard_sum.now  # a delayed exchange has layers of time, so nobody waits for it
         return [replace(each, size_bytes={kind: n * local for kind, n in each.size_bytes.items()}) for each in phases]
 
     def memory_bytes(self, context: int) -> int:
-        cache = CacheSizes(self._shard, _DTYPE, context, self.gpus)
-        return self._weight_bytes + cache.size_bytes(cache.least_pages, LEAST_SLOTS) + GPU_WORKING_BYTES
+        cache = self._shard.cache_sizes(_DTYPE, context, self.gpus)
+        pages = cache.context_pages if context else 1
+        return self._weight_bytes + cache.size_bytes(pages, LEAST_SLOTS) + GPU_WORKING_BYTES
 
     @cached_property
     def _shard(self) -> Model:
@@ -94,38 +96,11 @@ def _without_skipped(stage: Stage, published: Published) -> Stage:
     return replace(stage, formats=formats)
 
 
-def _phases_of(stage: Stage, model: Model, position: int) -> Iterator[Phase]:
-    """The kernel's exchanges, in its order. The block's vectors count with its first phase."""
-    block = stage.block
-    vectors = [role for role, parameter in block.parameters().items() if parameter.columns is None]
-
-    def reading(*roles: str, routed: bool = False) -> Phase:
-        sizes = Counter[Arithmetic]()
-        for role in roles:
-            kind: Arithmetic = stage.formats[role].kind if role in stage.formats else "plain"
-            sizes[kind] += stage.rows_read(role) * stage.row_bytes(role, _DTYPE)
-        parts = block.taken if isinstance(block, Experts) and roles[0] == "down" else 1
-        columns = parts * (block.parameters()[roles[0]].columns or 1)
-        return Phase(sizes, routed=routed, windows=-(-columns // WINDOW_COLUMNS))
-
-    match block:
-        case Embedding() | Head():
-            yield reading("table", *vectors)
-        case Attention():
-            yield reading("qkv", *vectors)
-            yield Phase({"plain": block.cache_values_read(position) * _DTYPE.itemsize})
-            if position + 1 - block.first_visible(position) > LEAD_PAGES * model.cache_shape.page_tokens:
-                yield Phase()  # the merge of the splits
-            yield reading("out")
-        case DeltaNet():
-            assert model.state_shape is not None
-            yield reading("qkvz", "ba", *vectors)
-            yield Phase({"plain": 2 * model.state_shape.slot_bytes // model.state_shape.layers}, recurrent=True)
-            yield reading("out")
-        case Mlp():
-            yield reading("gate_up", *vectors)
-            yield reading("down")
-        case Experts():
-            yield reading("router", *vectors)
-            yield reading("gate_up", routed=True)
-            yield reading("down")
+def _sized(stage: Stage, phase: Phase) -> SizedPhase:
+    sizes = Counter[Arithmetic]()
+    for role in phase.reads:
+        sizes[stage.formats[role].kind if role in stage.formats else "plain"] += stage.read_bytes(role, _DTYPE)
+    if memory := stage.block.memory():
+        sizes["plain"] += phase.memory_values * memory.stored_as(_DTYPE).itemsize
+    columns = phase.parts * (stage.block.parameters()[phase.reads[0]].columns or 1) if phase.reads else 1
+    return SizedPhase(+sizes, routed=phase.routed, recurrent=phase.recurrent, windows=-(-columns // WINDOW_COLUMNS))

@@ -11,12 +11,12 @@ from typing import Any, cast
 
 from transformers import PreTrainedConfig
 
-from monolane.checkpoint.formats import Kind
 from monolane.checkpoint.schemes import CONFIG_KEYS
 from monolane.errors import MonolaneError
 from monolane.estimate.sketch import Cache, Sketch, Step, Weight
 from monolane.estimate.storage import MXFP4_STORAGE, PLAIN, Published, Storage
 from monolane.models import settings
+from monolane.weights.formats import Kind
 
 _FP32, _INT64 = Storage("plain", 32), Storage("plain", 64)
 _INDEXED_STRIDE = 4  # layers that compress so little read only the entries that an indexer picks

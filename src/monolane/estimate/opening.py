@@ -6,13 +6,13 @@ from pathlib import Path
 
 from monolane.bench.shapes import SHAPES, shape_folder
 from monolane.checkpoint.folder import Checkpoint, locate_config
-from monolane.checkpoint.formats import Kind
 from monolane.checkpoint.jsonfile import read_object
 from monolane.errors import MonolaneError
 from monolane.estimate import latent
 from monolane.estimate.described import Described
 from monolane.estimate.storage import Published
 from monolane.estimate.workload import Workload
+from monolane.weights.formats import Kind
 
 
 def open_workload(name: str, gpus: int = 1, quantization: Kind | None = None) -> Workload:

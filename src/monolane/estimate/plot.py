@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
-from monolane.backends.cards import CARDS, Card
 from monolane.errors import MonolaneError
 from monolane.estimate.forecast import forecast, hardware_notes
 from monolane.estimate.workload import Workload, short_name
+from monolane.kernel.cards import CARDS, Card
 
 _FORMATS = ("png", "svg", "pdf")
 _MARKERS = "os^Dv<P"

@@ -9,7 +9,7 @@ from functools import cached_property
 from monolane.backends.capacity import GPU_WORKING_BYTES
 from monolane.errors import MonolaneError
 from monolane.estimate.storage import PLAIN, Storage
-from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, Phase
+from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, SizedPhase
 
 _CACHED_VALUE_BYTES = 2
 _WIDTH_PER_LAYER = 128  # usual in dense models: Llama-3.2-1B and Llama-3.1-8B have just this
@@ -53,7 +53,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Step:
-    """A `Phase`, before the position and the number of GPUs are known."""
+    """A `SizedPhase`, before the position and the number of GPUs are known."""
 
     weights: Sequence[Weight] = ()
     caches: Sequence[Cache] = ()
@@ -81,7 +81,7 @@ class Sketch:
         cached_bytes = sum(cache.read_bytes(position) for step in self.steps for cache in step.caches)
         return self.weight_bytes_per_token + round(cached_bytes)
 
-    def phases(self, position: int) -> Sequence[Phase]:
+    def phases(self, position: int) -> Sequence[SizedPhase]:
         phases, summed = [], self.steps[-1].summed
         for step in self.steps:
             sizes = defaultdict[Arithmetic, float](float)
@@ -90,7 +90,7 @@ class Sketch:
                 sizes[weight.storage.arithmetic] += weight.read_bytes * self._share(weight)
             columns = max((weight.columns for weight in step.weights), default=0) / (self.gpus if step.summed else 1)
             windows = max(1, columns / WINDOW_COLUMNS)  # not rounded, since a sketch's sizes are rough
-            phases.append(Phase(sizes, routed=step.routed, windows=windows, reduced=summed and self.gpus > 1))
+            phases.append(SizedPhase(sizes, routed=step.routed, windows=windows, reduced=summed and self.gpus > 1))
             summed = step.summed
         return phases
 

@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from monolane.checkpoint.formats import MXFP4_BLOCK
 from monolane.checkpoint.schemes import CONFIG_KEYS, Schemes, read_schemes
 from monolane.errors import MonolaneError
 from monolane.estimate.timing import Arithmetic
+from monolane.weights.formats import MXFP4_BLOCK
 
 _SCALE_BITS = 16  # some store 32, but only for blocks and whole rows, where it hardly counts
 _ZERO_POINT_BITS = 4

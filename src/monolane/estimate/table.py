@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from monolane.backends.cards import Card
 from monolane.estimate.forecast import JOB_TOKENS, Estimate, hardware_notes
 from monolane.estimate.workload import short_name
+from monolane.kernel.cards import Card
 
 _COLUMNS = (
     ("", "model"),

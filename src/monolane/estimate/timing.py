@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from monolane.backends.cards import CARDS
+from monolane.kernel.cards import CARDS
 
 Arithmetic = Literal["plain", "fp8", "int4", "mxfp4"]
 
@@ -16,8 +16,8 @@ _PER_US = 1e6  # bytes in a microsecond at 1 TB/s
 
 
 @dataclass(frozen=True)
-class Phase:
-    """Work on one GPU that cannot start before the phase ahead of it has ended on every SM."""
+class SizedPhase:
+    """A block's `Phase` in bytes, as one GPU runs it."""
 
     size_bytes: Mapping[Arithmetic, float] = field(default_factory=dict)  # of weights, cache or state
     routed: bool = False  # its addresses depend on its input, so nothing of it is in the ring when it starts
@@ -52,7 +52,7 @@ FITTED = Costs(
 )
 
 
-def token_us(phases: Iterable[Phase], bandwidth_bytes_per_s: float, costs: Costs = FITTED) -> float:
+def token_us(phases: Iterable[SizedPhase], bandwidth_bytes_per_s: float, costs: Costs = FITTED) -> float:
     """Follows the ring through the phases: it fills while the SMs wait, and drains while they work.
 
     Latencies are the fitted card's on every card. A faster card is taken to have more SMs in proportion to its

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Protocol
 
-from monolane.estimate.timing import Phase
+from monolane.estimate.timing import SizedPhase
 
 
 class Workload(Protocol):
@@ -34,7 +34,7 @@ class Workload(Protocol):
     def bytes_per_token(self, position: int) -> int:
         """The whole model's weights as the engine holds them, its cache, and its state both ways."""
 
-    def phases(self, position: int) -> Sequence[Phase]:
+    def phases(self, position: int) -> Sequence[SizedPhase]:
         """Those of one token on each GPU."""
 
     def memory_bytes(self, context: int) -> int:

@@ -48,17 +48,17 @@ def _gate(
     tl.store(out + row * width + column, gated, inside)
 
 
-def mix(rows: Tensor, bias: Tensor | None, owners: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+def combine(rows: Tensor, bias: Tensor | None, owners: Tensor, places: Tensor, shares: Tensor) -> Tensor:
     """For each token, the sum of the rows at its `places`, biased, times its `shares`. Both are [token, chosen]."""
     (tokens, chosen), width = places.shape, rows.shape[1]
     out = rows.new_empty((tokens, width))
     tensors = (rows, rows if bias is None else bias, owners, places, shares, out)
-    _mix[(tokens, -(-width // _VALUES))](*tensors, width, bias is not None, chosen, _VALUES)
+    _combine[(tokens, -(-width // _VALUES))](*tensors, width, bias is not None, chosen, _VALUES)
     return out
 
 
 @triton.jit
-def _mix(
+def _combine(
     rows: tl.tensor,
     bias: tl.tensor,
     owners: tl.tensor,

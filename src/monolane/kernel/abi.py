@@ -9,6 +9,9 @@ from monolane.sampling import MAX_STOP_IDS
 WARPS = 12  # in a block
 COLUMNS = 8
 MAX_RANKS = 8
+MAX_POOLS = 8
+MAX_ROPES = 8
+WAIT_BITS = 5
 IN_PROMPT = 1 << 30
 DRAFTED_SHIFT = 24
 ACCEPTED_SHIFT = 28
@@ -24,14 +27,14 @@ class Leave(IntFlag):
 
 Wait = IntEnum(
     "Wait",
-    "NOTHING VECTOR QKV PARTIALS BALLOTS CHUNK RING_ROOM NEXT_PASS PRODUCER PACE MASK ROUTER ROUTES OUTPUTS "
-    "SHARD_BALLOTS",
+    "NOTHING VECTOR QKV PARTIALS REDUCTION CHUNK RING_ROOM NEXT_PASS PRODUCER PACE MASK ROUTER ROUTES OUTPUTS "
+    "SHARD_REDUCTION",
     start=0,
 )
 Phase = IntEnum(
     "Phase", "EMBEDDING QKV ATTENTION MERGE RECURRENCE OUT ROUTER GATE_UP DOWN HEAD SAMPLER LOOKUP SHARDS", start=0
 )
-Signal = IntEnum("Signal", "STOP LEAVE STUCK ABORT", start=0)
+Signal = IntEnum("Signal", "STOP ABORT LEAVE MAIL_BYTES INBOX_BYTES CANDIDATES_BYTES STUCK", start=0)
 
 
 class Sampling(ctypes.Structure):
@@ -55,12 +58,13 @@ class Job(ctypes.Structure):
     _fields_ = (
         ("sampling", Sampling),
         ("pages", c_void_p),
-        ("states", c_void_p * 2),
         ("history", c_void_p),
         ("forced", c_void_p),
         ("mask", c_void_p),
         ("records", c_void_p),
         ("logits", c_void_p),
+        ("table_length", c_int),
+        ("slots", c_int * 2),
         ("token", c_int),
         ("position", c_int),
         ("max_tokens", c_int),
@@ -74,12 +78,15 @@ class Pace(ctypes.Structure):
     _fields_ = (("ns_per_mb", c_uint32), ("urgent_ns_per_mb", c_uint32))
 
 
+class Pool(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("stride_bytes", c_uint64))
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("weights", c_void_p),
-        ("cache", c_void_p),
-        ("cache_layer_bytes", c_uint64),
-        ("rope", c_void_p),
+        ("pools", Pool * MAX_POOLS),
+        ("ropes", c_void_p * MAX_ROPES),
         ("mail", c_void_p),
         ("candidates", c_void_p),
         ("signals", c_void_p),
@@ -98,12 +105,18 @@ class Launch(ctypes.Structure):
 
 
 def agreements() -> list[str]:
-    """C++ conditions that hold if the two sides agree."""
-    return [
-        f"THREADS == {WARPS} * LANES && COLUMNS == {COLUMNS} && IN_PROMPT == {IN_PROMPT}",
-        f"DRAFTED_SHIFT == {DRAFTED_SHIFT} && ACCEPTED_SHIFT == {ACCEPTED_SHIFT}",
-        *(f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}" for struct in (Sampling, Job, Launch)),
-        " && ".join(f"{member.name} == {member.value}" for member in Leave),
-        " && ".join(f"{member.name}_SIGNAL == {member.value}" for member in Signal),
-        *(" && ".join(f"int({kind.__name__}::{m.name}) == {m.value}" for m in kind) for kind in (Wait, Phase)),
+    """C++ conditions that hold if the two sides agree: on the constants, every code, and every field's place."""
+    constants = ("COLUMNS", "IN_PROMPT", "DRAFTED_SHIFT", "ACCEPTED_SHIFT", "WAIT_BITS")
+    groups = [
+        [f"THREADS == {WARPS} * LANES", *(f"{name} == {globals()[name]}" for name in constants)],
+        [f"{member.name} == {member.value}" for member in Leave],
     ]
+    for codes in (Wait, Phase, Signal):
+        values = {member.name: member.value for member in codes} | {"COUNT": len(codes)}
+        groups.append([f"int({codes.__name__}::{name}) == {value}" for name, value in values.items()])
+    for struct in (Sampling, Job, Pace, Pool, Launch):
+        name, fields = struct.__name__, {field: getattr(struct, field) for field, *_ in struct._fields_}
+        groups.append([f"OFFSET_OF({name}, {field}) == {at.offset}" for field, at in fields.items()])
+        sizes = {name: ctypes.sizeof(struct)} | {f"{name}::{field}": at.size for field, at in fields.items()}
+        groups.append([f"sizeof({what}) == {size}" for what, size in sizes.items()])
+    return [" && ".join(group) for group in groups]

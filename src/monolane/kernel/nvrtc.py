@@ -13,11 +13,13 @@ _OPTIONS = {"std": "c++20", "fma": False, "device_as_default_execution_space": T
 
 
 def build(source: str, architecture: str) -> Build:
+    from cuda.bindings import nvrtc
     from cuda.core import Program, ProgramOptions
 
-    # NVRTC's own cache would hide the assembler's report.
+    # NVRTC has a cache of its own from 12.9 on, which would hide the assembler's report.
+    no_cache = nvrtc.nvrtcVersion()[1:] >= (12, 9) or None
     options = ProgramOptions(
-        **_OPTIONS, arch=architecture, include_path=str(HEADERS), ptxas_options=["-v"], no_cache=True
+        **_OPTIONS, arch=architecture, include_path=str(HEADERS), ptxas_options=["-v"], no_cache=no_cache
     )
     log = io.StringIO()
     cubin = Program(f'#include "platform/nvidia.cuh"\n{source}', "c++", options).compile("cubin", logs=log).code

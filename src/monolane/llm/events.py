@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from monolane.backends.protocol import Token
+from monolane.jobs import Token
 from monolane.text.parts import CallArguments, CallStarted, Reasoning, Text
 
 __all__ = ["CallArguments", "CallStarted", "Event", "Finished", "Reasoning", "Started", "Stats", "Text", "Tokens"]

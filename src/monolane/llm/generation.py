@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from monolane.backends.protocol import Token
 from monolane.engine import Engine, Request, Update
 from monolane.errors import MonolaneError
+from monolane.jobs import Token
 from monolane.llm.events import Event, Finished, Started, Stats, Tokens
 from monolane.llm.meter import Meter
 from monolane.llm.submission import Submission

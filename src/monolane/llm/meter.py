@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from monolane.backends.protocol import BackendInfo, Token
+from monolane.backends.protocol import BackendInfo
 from monolane.engine.request import Update
+from monolane.jobs import Token
 from monolane.llm.events import Stats
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from monolane.backends.protocol import Token
+from monolane.jobs import Token
 from monolane.llm.events import CallArguments, CallStarted, Event, Finished, Reasoning, Started, Stats, Text, Tokens
 
 

@@ -186,6 +186,7 @@ class Pipeline:
             cache_salt=_digest(turn.cache_salt),
             prompt_logprobs=turn.prompt_logprobs,
             forced=turn.forced,
+            speculate=turn.speculate,
         )
         return prompt, request, structure
 

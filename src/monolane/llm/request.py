@@ -40,6 +40,7 @@ class Turn:
     json_schema: Mapping[str, Any] | None = None  # the answer's text will satisfy it
     prompt_logprobs: int | None = None  # score the prompt too, with this many alternatives
     forced: Sequence[int] = ()  # the answer's first tokens, dictated: for replays
+    speculate: bool = True  # if the model was opened to; for benchmarks that compare
     cache_salt: str | None = None  # only turns with the same salt, or with none, share the prefix cache
     thinking_token_budget: int | None = None  # reasoning that reaches so many tokens is closed for the model
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from monolane.blocks import Embedding
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import gpt_oss, laneformer, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next
@@ -43,15 +42,14 @@ def describe(checkpoint: Checkpoint) -> Model:
                 source.check(stored.name, stored.shape)
     if checkpoint.files:
         _refuse_unused(model, set(checkpoint.files.names) - set(checkpoint.tables))
-    return replace(model, stages=tuple(_with_formats(stage, checkpoint) for stage in model.stages))
+    embedding, *others = model.stages  # a token reads one row of the embedding, so fewer bits would gain no speed
+    (table,) = embedding.stored("table")
+    if checkpoint.schemes and checkpoint.format_of(table.name, table.shape):
+        raise MonolaneError(f"a quantised embedding is not supported: tensor {table.name} is stored quantised")
+    return replace(model, stages=(embedding, *(_with_formats(stage, checkpoint) for stage in others)))
 
 
 def _with_formats(stage: Stage, checkpoint: Checkpoint) -> Stage:
-    if isinstance(stage.block, Embedding):
-        table = stage.names["table"]
-        if checkpoint.schemes and checkpoint.format_of(table, (stage.block.vocab, stage.block.hidden)):
-            raise MonolaneError(f"a quantised embedding is not supported: tensor {table} is stored quantised")
-        return stage  # a token reads one row of it, so fewer bits would gain no speed
     formats = {}
     for role in stage.block.parameters():
         found = {stored.name: checkpoint.format_of(stored.name, stored.shape) for stored in stage.stored(role)}

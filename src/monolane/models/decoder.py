@@ -28,6 +28,8 @@ _MLP = {
     **{f"{part}_bias": f"mlp.{part}_proj.bias" for part in ("gate", "up", "down")},
 }
 _EXPERTS = {part: name.replace("mlp.", f"mlp{STACK}") for part, name in _MLP.items()}
+_EXPERTS |= {"router": "mlp.{router}.weight", "router_bias": "mlp.{router}.bias"}
+_NAMES = {Attention: _ATTENTION, Mlp: _MLP, Experts: _EXPERTS}
 
 
 def dense_decoder(
@@ -59,32 +61,32 @@ def decoder(
     """`feed_forward` gives a layer's second block from its number, the hidden size and the norms' epsilon."""
     config = checkpoint.config
     settings.refuse_foreign_switches(config)
-    attention = replace(attention_of(config), qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm, sinks=sinks)
-    rope = rope_of(config, attention.head_dim)
+    attention = attention_of(config, rope_of(config, settings.head_dim(config)))
+    attention = replace(attention, qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm, sinks=sinks)
     stages = []
     for layer, window in enumerate(settings.layer_windows(config)):
-        stages.append(layer_stage(checkpoint, layer, replace(attention, window=window)))
-        stages.append(layer_stage(checkpoint, layer, feed_forward(layer, attention.hidden, attention.eps), router))
-    return with_ends(checkpoint, stages, rope)
+        for block in (replace(attention, window=window), feed_forward(layer, attention.hidden, attention.eps)):
+            stages.append(layer_stage(checkpoint, layer, block, router))
+    return with_ends(checkpoint, stages)
 
 
-def attention_of(config: PreTrainedConfig) -> Attention:
+def attention_of(config: PreTrainedConfig, rope: Rope) -> Attention:
     """With the config's sizes, and every switch off."""
     hidden = settings.count(config, "hidden_size", settings.TILE)
     heads, kv_heads = settings.count(config, "num_attention_heads"), settings.count(config, "num_key_value_heads")
     if heads % kv_heads:
         raise MonolaneError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
     eps = settings.norm_eps(config)
-    return Attention(hidden, heads, kv_heads, settings.head_dim(config), eps)
+    return Attention(hidden, heads, kv_heads, settings.head_dim(config), eps, rope)
 
 
 def layer_stage(checkpoint: Checkpoint, layer: int, block: Attention | Mlp | Experts, router: str = "router") -> Stage:
-    routed = _EXPERTS | {"router": f"mlp.{router}.weight", "router_bias": f"mlp.{router}.bias"}
-    names = _ATTENTION if isinstance(block, Attention) else _MLP if isinstance(block, Mlp) else routed
-    return Stage(block, {part: f"{checkpoint.body}layers.{layer}.{name}" for part, name in names.items()})
+    """With the names that most families give its tensors."""
+    names, prefix = _NAMES[type(block)].items(), f"{checkpoint.body}layers.{layer}."
+    return Stage(block, {part: prefix + name.replace("{router}", router) for part, name in names})
 
 
-def with_ends(checkpoint: Checkpoint, layers: Sequence[Stage], rope: Rope) -> Model:
+def with_ends(checkpoint: Checkpoint, layers: Sequence[Stage]) -> Model:
     config = checkpoint.config
     vocab, positions = settings.count(config, "vocab_size"), max_positions(config)
     hidden, eps = config.hidden_size, settings.norm_eps(config)
@@ -92,7 +94,7 @@ def with_ends(checkpoint: Checkpoint, layers: Sequence[Stage], rope: Rope) -> Mo
     embedding_table, head_table = _tables(checkpoint, (vocab, hidden))
     embedding = Stage(Embedding(vocab, hidden), {"table": embedding_table})
     head = Stage(Head(vocab, hidden, eps), {"norm": f"{checkpoint.body}norm.weight", "table": head_table})
-    return Model((embedding, *layers, head), rope, vocab, positions)
+    return Model((embedding, *layers, head), vocab, positions)
 
 
 def _tables(checkpoint: Checkpoint, shape: tuple[int, int]) -> tuple[str, str]:

@@ -3,11 +3,11 @@
 from monolane.blocks import Experts
 from monolane.blocks.experts import CLAMPED_SLOPE
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.formats import MXFP4_BLOCK
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.decoder import decoder
 from monolane.models.model import Model
+from monolane.weights.formats import MXFP4_BLOCK
 
 
 def describe(checkpoint: Checkpoint) -> Model:

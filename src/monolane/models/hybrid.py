@@ -10,7 +10,7 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from monolane.blocks import Attention, DeltaNet, Experts, Mlp
-from monolane.blocks.state import HISTORY
+from monolane.blocks.deltanet import HISTORY
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import settings
@@ -26,9 +26,9 @@ def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_
     config = checkpoint.config
     settings.refuse_hybrid_switches(config)
     bias = config.attention_bias
-    attention = replace(attention_of(config), qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
+    rope, turned = partial_rope_of(config, settings.head_dim(config))
+    attention = replace(attention_of(config, rope), qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
     deltanet = _deltanet_of(config, attention.hidden, attention.eps)
-    rope, turned = partial_rope_of(config, attention.head_dim)
     kinds = settings.layer_kinds(config, ("full_attention", "linear_attention"))
     if "full_attention" not in kinds:
         raise MonolaneError("a model in which no layer is full_attention is not supported")
@@ -45,7 +45,7 @@ def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_
         else:
             width = settings.count(config, "intermediate_size", settings.TILE)
             stages.append(layer_stage(checkpoint, layer, Mlp(attention.hidden, width, attention.eps)))
-    model = with_ends(checkpoint, stages, rope)
+    model = with_ends(checkpoint, stages)
     return replace(model, stages=tuple(map(_with_whole_gains, model.stages)))
 
 
@@ -83,18 +83,18 @@ def _attention_stage(block: Attention, stage: Stage, turned: int) -> Stage:
     queries, keys = block.heads * dim, block.kv_heads * dim
 
     def head(first: int) -> tuple[range, ...]:
-        runs = ((0, pairs), (half, half + pairs), (pairs, half), (half + pairs, dim))
-        return tuple(range(first + start, first + end) for start, end in runs)
+        ranges = ((0, pairs), (half, half + pairs), (pairs, half), (half + pairs, dim))
+        return tuple(range(first + start, first + end) for start, end in ranges)
 
     gates = queries + 2 * keys
     places = {
-        "q": tuple(run for at in range(0, queries, dim) for run in (*head(at), range(gates + at, gates + at + dim))),
-        "k": tuple(run for at in range(queries, queries + keys, dim) for run in head(at)),
+        "q": tuple(rows for at in range(0, queries, dim) for rows in (*head(at), range(gates + at, gates + at + dim))),
+        "k": tuple(rows for at in range(queries, queries + keys, dim) for rows in head(at)),
         "v": (range(queries + keys, gates),),
     }
     layouts = {
-        "qkv": tuple(_rows(stage.names[part], runs, block.hidden) for part, runs in places.items()),
-        "qkv_bias": tuple(_rows(stage.names[f"{part}_bias"], runs) for part, runs in places.items()),
+        "qkv": tuple(_rows(stage.names[part], ranges, block.hidden) for part, ranges in places.items()),
+        "qkv_bias": tuple(_rows(stage.names[f"{part}_bias"], ranges) for part, ranges in places.items()),
         **{role: (_rows(stage.names[role], head(0)),) for role in ("q_norm", "k_norm")},
     }
     return replace(stage, layouts=layouts)
@@ -110,8 +110,10 @@ def _deltanet_stage(block: DeltaNet, layer: str, by_key_head: bool) -> Stage:
     if by_key_head:
         for role in ("qkvz", "ba"):
             spans, heads = parameters[role].spans.values(), block.key_heads
-            runs = (span[len(span) * i // heads : len(span) * (i + 1) // heads] for i in range(heads) for span in spans)
-            layouts[role] = (_rows(f"{module}in_proj_{role}.weight", tuple(runs), block.hidden),)
+            ranges = (
+                span[len(span) * i // heads : len(span) * (i + 1) // heads] for i in range(heads) for span in spans
+            )
+            layouts[role] = (_rows(f"{module}in_proj_{role}.weight", tuple(ranges), block.hidden),)
     else:
         layouts["qkvz"] = (
             _rows(f"{module}in_proj_qkv.weight", (range(block.channels),), block.hidden),
@@ -128,7 +130,7 @@ def _experts_stage(block: Experts, stage: Stage) -> Stage:
         for part, span in parameter.spans.items():
             routed = len(span) // block.held * block.count
             shared = "shared_expert_gate" if role == "router" else f"shared_expert.{part}_proj"
-            stored.append(_rows(stage.names[part], (span[:routed],), parameter.columns))
+            stored.append(replace(_rows(stage.names[part], (span[:routed],), parameter.columns), stacked=block.count))
             stored.append(_rows(f"{module}{shared}.weight", (span[routed:],), parameter.columns))
         layouts[role] = tuple(stored)
     return replace(stage, layouts=layouts)
@@ -143,6 +145,6 @@ def _with_whole_gains(stage: Stage) -> Stage:
     return replace(stage, layouts={**stage.layouts, **whole})
 
 
-def _rows(name: str, runs: tuple[range, ...], columns: int | None = None) -> Stored:
-    rows = sum(map(len, runs))
-    return Stored(name, (rows,) if columns is None else (rows, columns), runs)
+def _rows(name: str, ranges: tuple[range, ...], columns: int | None = None) -> Stored:
+    rows = sum(map(len, ranges))
+    return Stored(name, (rows,) if columns is None else (rows, columns), ranges)

@@ -19,20 +19,20 @@ _MLP = {"norm": "ffn_norm", "gate": "feed_forward.w1", "up": "feed_forward.w3", 
 
 def describe(checkpoint: Checkpoint) -> Model:
     config = checkpoint.config
-    lanes, attention = _lanes_of(config), attention_of(config)
+    lanes, attention = _lanes_of(config), attention_of(config, rope_of(config, settings.head_dim(config)))
     tiles = lanes.count * settings.TILE  # a lane cannot be padded: that would move its rows to another
     mlp = Mlp(attention.hidden, settings.count(config, "intermediate_size", tiles), attention.eps)
     settings.count(config, "vocab_size", tiles if lanes.merge is None else 1)
-    rope = rope_of(config, attention.head_dim)
 
     stages = []
     for layer, window in enumerate(settings.layer_windows(config)):
         stages.append(_attention_stage(replace(attention, window=window), _names(layer, _ATTENTION)))
         stages.append(Stage(mlp, _names(layer, _MLP)))
-    model = replace(with_ends(checkpoint, stages, rope), lanes=lanes)
+    model = replace(with_ends(checkpoint, stages), lanes=lanes)
     if lanes.own_gains:
         embedding, *normalising = model.stages
-        return replace(model, stages=(embedding, *(_with_own_gains(stage, lanes.count) for stage in normalising)))
+        own = (_with_own_gains(stage, lanes.count, attention.hidden) for stage in normalising)
+        return replace(model, stages=(embedding, *own))
     return model
 
 
@@ -57,14 +57,14 @@ def _attention_stage(block: Attention, names: dict[str, str]) -> Stage:
     dim, half = block.head_dim, block.head_dim // 2
 
     def apart(stored: Stored) -> Stored:
-        (rows,) = stored.runs
-        return replace(stored, runs=tuple(range(at + i, at + dim, half) for at in rows[::dim] for i in range(half)))
+        (rows,) = stored.places
+        return replace(stored, places=tuple(range(at + i, at + dim, half) for at in rows[::dim] for i in range(half)))
 
     q, k, v = Stage(block, names).stored("qkv")
     return Stage(block, names, layouts={"qkv": (apart(q), apart(k), v)})
 
 
-def _with_own_gains(stage: Stage, lanes: int) -> Stage:
+def _with_own_gains(stage: Stage, lanes: int, hidden: int) -> Stage:
     """The rows of all the lanes, of which a split keeps one lane's."""
-    name, hidden = stage.names["norm"].removesuffix("weight") + "scale", stage.block.hidden
+    name = stage.names["norm"].removesuffix("weight") + "scale"
     return replace(stage, layouts={**stage.layouts, "norm": (Stored(name, (lanes, hidden), (range(lanes * hidden),)),)})

@@ -1,19 +1,21 @@
 """A model as the rest of the engine sees it: blocks in order, and the checkpoint's names for their tensors."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
-from monolane.blocks import Attention, Block, DeltaNet, Embedding
-from monolane.blocks.cache import CacheShape
-from monolane.blocks.mixing import Mix
+from monolane.blocks import Block, Head
+from monolane.blocks.block import Phase
+from monolane.blocks.residual import ShardSum
 from monolane.blocks.rope import Rope
-from monolane.blocks.state import StateShape
-from monolane.checkpoint.formats import Format
-from monolane.models.cuts import Cut
+from monolane.memory.kinds import Memory, Paged
+from monolane.memory.sizes import CacheSizes
 from monolane.models.lanes import Lanes
+from monolane.weights.cuts import Cut
+from monolane.weights.formats import Format
 
 Identity = tuple[tuple[str, ...], Format | None]
 """A parameter's tensors and its format. Parameters with the same share their memory, as a tied table does."""
@@ -25,8 +27,9 @@ class Stored:
 
     name: str
     shape: tuple[int, ...]
-    runs: tuple[range, ...]  # the place of each row in turn, counted as in `Parameter.spans`
+    places: tuple[range, ...]  # the place of each row in turn, counted as in `Parameter.spans`
     offset: float = 0.0  # added to each value of a vector
+    stacked: int = 1  # so many equal tensors of the checkpoint, one below another, as experts are
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,23 @@ class Stage:
     names: Mapping[str, str]  # from the block's name for each part to the checkpoint's
     formats: Mapping[str, Format] = field(default_factory=dict)  # of the parameters that are quantised
     layouts: Mapping[str, tuple[Stored, ...]] = field(default_factory=dict)  # of those not stored part by part
-    mix: Mix = field(default_factory=Mix)
+    shard_sum: ShardSum = field(default_factory=ShardSum)
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # of the parameters that the shards divide among them
 
+    @property
+    def has_packed_output(self) -> bool:
+        """Whether the matrix that writes to the residual is quantised."""
+        return any(self.block.parameters()[role].tiling == "residual" for role in self.formats)
+
     def stored(self, role: str) -> tuple[Stored, ...]:
-        """The checkpoint's tensors behind a parameter. They, and their runs, are those of the whole model."""
+        """The checkpoint's tensors behind a parameter. They, and their places, are those of the whole model."""
         if role in self.layouts:
             return self.layouts[role]
         parameter = self.block.parameters()[role]
-        spans = parameter.spans.items()
-        return tuple(Stored(self.names[part], parameter.shape_of(part), (span,)) for part, span in spans)
+        return tuple(
+            Stored(self.names[part], parameter.shape_of(part), (span,), stacked=parameter.read[1])
+            for part, span in parameter.spans.items()
+        )
 
     def tensors(self, role: str) -> tuple[str, ...]:
         return tuple(stored.name for stored in self.stored(role))
@@ -56,9 +66,15 @@ class Stage:
         columns = self.block.parameters()[role].columns or 1
         return self.formats[role].row_bytes(columns) if role in self.formats else columns * dtype.itemsize
 
-    def rows_read(self, role: str) -> int:
+    def read_bytes(self, role: str, dtype: torch.dtype) -> int:
         """By one token: one row of the embedding, and of experts the chosen."""
-        return 1 if isinstance(self.block, Embedding) else self.block.parameters()[role].rows_read
+        return self.block.parameters()[role].rows_read * self.row_bytes(role, dtype)
+
+    def phases(self, position: int) -> list[Phase]:
+        """The block's, with every parameter in one of them."""
+        first, *others = phases = self.block.phases(position)
+        unnamed = [role for role in self.block.parameters() if not any(role in phase.reads for phase in phases)]
+        return [replace(first, reads=(*first.reads, *unnamed)), *others]
 
     def parameter_bytes(self, dtype: torch.dtype) -> dict[Identity, int]:
         parameters = self.block.parameters().items()
@@ -68,30 +84,36 @@ class Stage:
 @dataclass(frozen=True)
 class Model:
     stages: tuple[Stage, ...]  # an embedding, the layers' blocks, a head
-    rope: Rope
     vocab: int
     max_positions: int
     shards: int = 1  # if more, the stages are those of each shard
     lanes: Lanes | None = None  # such a model runs only once it is split
 
     @property
-    def cache_shape(self) -> CacheShape:
-        attention = [stage.block for stage in self.stages if isinstance(stage.block, Attention)]
-        return CacheShape(len(attention), attention[0].kv_heads, attention[0].head_dim)
+    def head(self) -> Head:
+        block = self.stages[-1].block
+        assert isinstance(block, Head), "a model ends with its head"
+        return block
 
     @cached_property
-    def state_shape(self) -> StateShape | None:
-        """None for a model that has only its cache to remember by."""
-        blocks = [stage.block for stage in self.stages if isinstance(stage.block, DeltaNet)]
-        if not blocks:
-            return None
-        first = blocks[0]
-        return StateShape(len(blocks), first.value_heads, first.key_dim, first.value_dim, first.channels)
+    def memories(self) -> dict[Memory, int]:
+        """Each kind and how many blocks have it, the paged ones first. That is the order of the pools."""
+        counts = Counter(kind for stage in self.stages if (kind := stage.block.memory()))
+        return {kind: counts[kind] for kind in sorted(counts, key=lambda kind: not isinstance(kind, Paged))}
 
     @cached_property
-    def last_to_remember(self) -> int:
-        """The last stage that writes to the cache or the state. A prefill needs nothing after it."""
-        return max(index for index, stage in enumerate(self.stages) if isinstance(stage.block, Attention | DeltaNet))
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(rope for stage in self.stages for rope in stage.block.ropes()))
+
+    @property
+    def choices(self) -> int:
+        """The most that a block makes for a token."""
+        return max(stage.block.choices() for stage in self.stages)
+
+    def cache_sizes(self, dtype: torch.dtype, max_model_len: int | None = None, processes: int = 1) -> CacheSizes:
+        """For the shards that one of so many processes holds."""
+        layers = {kind: count * self.shards // processes for kind, count in self.memories.items()}
+        return CacheSizes(layers, dtype, max_model_len or self.max_positions)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """What the weights occupy, a tied table counted once."""
@@ -103,25 +125,28 @@ class Model:
 
     def bytes_per_token(self, dtype: torch.dtype, position: int) -> int:
         """What the token at this position must move: the weights that it uses, the cache, and the state both ways."""
-        blocks = (stage.block for stage in self.stages)
-        cached_values = sum(block.cache_values_read(position) for block in blocks if isinstance(block, Attention))
-        state_bytes = 2 * self.state_shape.slot_bytes if self.state_shape else 0
-        return self.weight_bytes_read(dtype) + state_bytes + cached_values * dtype.itemsize
+        return self._weight_bytes_read[dtype.itemsize] + self.memory_bytes_moved(dtype, position)
 
-    def weight_bytes_read(self, dtype: torch.dtype) -> int:
-        """By one token."""
-        packed_bytes, plain_values = self._weights_read
-        return packed_bytes + plain_values * dtype.itemsize
+    def memory_bytes_moved(self, dtype: torch.dtype, position: int) -> int:
+        return sum(
+            count * kind.stored_as(dtype).itemsize * phase.memory_values
+            for (block, kind), count in self._remembering
+            for phase in block.phases(position)
+        )
+
+    def weight_phases(self, dtype: torch.dtype) -> Iterator[tuple[Phase, int]]:
+        """Each phase of a token, and the bytes of weights that it reads."""
+        for stage in self.stages:
+            for phase in stage.phases(0):
+                yield phase, sum(stage.read_bytes(role, dtype) for role in phase.reads)
 
     @cached_property
-    def _weights_read(self) -> tuple[int, int]:
-        """Bytes of quantised weights, and values of the others."""
-        packed_bytes = plain_values = 0
-        for stage in self.stages:
-            for role, parameter in stage.block.parameters().items():
-                rows, columns = stage.rows_read(role), parameter.columns or 1
-                if role in stage.formats:
-                    packed_bytes += rows * stage.formats[role].row_bytes(columns)
-                else:
-                    plain_values += rows * columns
-        return packed_bytes, plain_values
+    def _weight_bytes_read(self) -> dict[int, int]:
+        """By the size of an unquantised weight."""
+        dtypes = (torch.bfloat16, torch.float32)
+        return {dtype.itemsize: sum(size for _, size in self.weight_phases(dtype)) for dtype in dtypes}
+
+    @cached_property
+    def _remembering(self) -> list[tuple[tuple[Block, Memory], int]]:
+        """The distinct blocks with memory, and how many there are of each."""
+        return list(Counter((stage.block, kind) for stage in self.stages if (kind := stage.block.memory())).items())

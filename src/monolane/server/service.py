@@ -27,7 +27,7 @@ class Service:
         self.pipeline = pipeline
         self.model_names = model_names or (pipeline.checkpoint.name,)
         self.model_name = self.model_names[0]
-        self.cache_tokens = pipeline.info.page_count * pipeline.info.page_tokens
+        self.cache_tokens = pipeline.info.capacity.page_count * pipeline.info.capacity.page_tokens
         self.metrics = Metrics(pipeline.engine, self.model_name, self.cache_tokens)
         self.workers = Workers()
         self._feeds: set[Feed] = set()

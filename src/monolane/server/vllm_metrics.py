@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from monolane.backends.protocol import BackendInfo, Token
+from monolane.backends.protocol import BackendInfo
 from monolane.engine.scheduler import EngineStatus
+from monolane.jobs import Token
 from monolane.llm.events import Finished, Started
 
 _SECONDS = (0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
@@ -22,8 +23,8 @@ class VllmMetrics:
     def __init__(self, registry: CollectorRegistry, model_name: str, info: BackendInfo, cache_tokens: int) -> None:
         self._labels = labels = {"model_name": model_name, "engine": "0"}
         self._cache_config = {
-            "block_size": str(info.page_tokens),
-            "num_gpu_blocks": str(cache_tokens // info.page_tokens),
+            "block_size": str(info.capacity.page_tokens),
+            "num_gpu_blocks": str(cache_tokens // info.capacity.page_tokens),
             "engine": "0",
         }
         lengths = [n for power in range(9) for step in (1, 2, 5) if (n := step * 10**power) <= info.max_positions]

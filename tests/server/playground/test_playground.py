@@ -10,9 +10,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from monolane.backends.protocol import Token
 from monolane.engine.request import Update
 from monolane.errors import MonolaneError
+from monolane.jobs import Token
 from tests.support.scripted import dictate, open_scripted, write_scripted
 from tests.support.serving import running, wait_until
 

@@ -1,4 +1,4 @@
-// The tokens that one SM's tiles of the head stand for. Their logits never leave it: only votes and sums do.
+// The tokens that one SM's tiles of the head stand for. Their logits never leave it: only maxima and sums do.
 #pragma once
 
 #include "consumer.cuh"
@@ -10,7 +10,7 @@ constexpr int LOCAL_TOKENS = LOCAL_TILES * TILE_ROWS;
 
 // What is kept of each token: its logit; that after bias, penalties and temperature; and that plus its noise.
 enum class Measure : int { LOGIT, SCORE, DRAW, COUNT };
-static_assert(COLUMNS * LOCAL_SHARDS * SMS * int(Measure::COUNT) * LOCAL_TOKENS <= CANDIDATE_VALUES);
+constexpr u64 CANDIDATES_BYTES = sizeof(float) * COLUMNS * LOCAL_SHARDS * SMS * int(Measure::COUNT) * LOCAL_TOKENS;
 
 DEVICE float* measures(const Launch& launch, int column, Measure measure) {
   return launch.candidates +
@@ -31,26 +31,26 @@ DEVICE bool is_local(const Launch& launch, u32 token) {
 }
 
 // SplitMix64's finaliser.
-DEVICE u64 mix(u64 z) {
+DEVICE u64 splitmix64(u64 z) {
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
   z = (z ^ z >> 27) * 0x94d049bb133111ebull;
   return z ^ z >> 31;
 }
 
 // Gumbel noise that depends on (seed, position, token) alone. It lies between -2.9 and 27.8, so a token that is
-// NOISE_RANGE below another never wins. backends/sampler.py makes the same.
+// NOISE_RANGE below another never wins. prefill/sampler.py makes the same.
 constexpr float NOISE_RANGE = 32;
 
 DEVICE float noise(u64 seed, int position, int token) {
   constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
-  const u64 bits = mix(mix(mix(seed) + GOLDEN * position) + GOLDEN * (token + 1));
+  const u64 bits = splitmix64(splitmix64(splitmix64(seed) + GOLDEN * position) + GOLDEN * (token + 1));
   const float uniform = fminf(float(bits >> 24 | 1) * 0x1p-40f, 1 - 0x1p-24f);
   return -logf(-log1pf(-uniform));
 }
 
 // Runs as each logit is made, while the stream sets the pace anyway.
 template <int WIDTH>
-DEVICE void nominate(const Launch& launch, int column, int local, int token, float logit) {
+DEVICE void store_candidate(const Launch& launch, int column, int local, int token, float logit) {
   const Column owner = column_at<WIDTH>(launch, column);
   const Job& job = launch.jobs[owner.job];
   const Sampling& sampling = job.sampling;

@@ -4,13 +4,13 @@
 // a token's bits do not depend on what shares its pass. For that the compiler may not fuse products and sums by itself.
 #pragma once
 
-#include "shared.cuh"
+#include "memory.cuh"
 
 namespace monolane {
 
 struct Column {
   int job;
-  u32 index;  // within the job's stretch
+  u32 index;  // within the job's span
   u32 position;
   bool live;
 };
@@ -19,36 +19,42 @@ template <int WIDTH>
 DEVICE Column column_at(const Launch& launch, int column) {
   const int job = WIDTH == 1 ? 0 : column >> launch.column_bits;
   const u32 index = WIDTH == 1 ? 0 : column - (job << launch.column_bits);
-  const Stretch stretch = shared().pass.stretches[job];
-  return {job, index, stretch.position + index, WIDTH == 1 || index < stretch.count};
+  const Span span = shared().pass.spans[job];
+  return {job, index, span.position + index, WIDTH == 1 || index < span.count};
 }
 
 // A bit for each column of a wide pass that holds a token.
 DEVICE u32 live_columns(const Launch& launch) {
   u32 live = 0;
   ROLLED for (int job = 0; job < launch.job_count; ++job) {
-    live |= ((1 << shared().pass.stretches[job].count) - 1) << (job << launch.column_bits);
+    live |= ((1 << shared().pass.spans[job].count) - 1) << (job << launch.column_bits);
   }
   return live;
 }
 
 struct Consumer {
   const Launch& launch;
+  const u32 mail_bytes;  // of each shard; the program's constant
+  RingCursor ring;
   int warp = warp_index();
   int lane = thread_index() % LANES;
-  RingCursor ring;
   u32 live = 0;  // the columns that a wide product works on
-  int cache_layer = 0;
-  int state_layer = 0;
+  MemoryCursor memory;
   u32 round = 0;  // counts blocks since the launch, and tags what each one sends
   u32 batches = 0;
-  u32 ballots = 0;
-  u32 shard_ballots = 0;
+  u32 reductions = 0;
+  u32 shard_reductions = 0;
   u32 marked_ns = PROFILED ? clock_ns() : 0;
 
   DEVICE int thread() const { return warp * LANES + lane; }
   DEVICE int operand_lane() const { return LANES == OPERAND_LANES ? lane : lane % OPERAND_LANES; }
-  DEVICE Mail& mail() const;
+  DEVICE u32 block() const { return (round - 1) % PASS_ROUNDS; }  // of the pass, in which the embedding is block 0
+
+  // The shard's mail, as one of the types of exchange.cuh.
+  template <class Mail>
+  DEVICE Mail& mail() const {
+    return *reinterpret_cast<Mail*>(launch.mail + local_shard() * mail_bytes);
+  }
 
   template <int WIDTH>
   DEVICE bool is_live(int column) const {
@@ -105,6 +111,7 @@ DEVICE float load_value(const u8* weights, u32 index) {
 }
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float swish(float x, float slope = 1) { return fast_divide(x, 1 + fast_exp2(-slope * LOG2_E * x)); }
 
 DEVICE float add_squares(float sum, Pack<u32, 2> pairs) {
   UNROLL for (const u32 pair : pairs.at) {

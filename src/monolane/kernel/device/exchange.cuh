@@ -19,22 +19,17 @@ struct VectorBox {
   }
 };
 
-constexpr int BALLOT_WORDS = 8;
+constexpr int REDUCE_WORDS = 8;
 
+// The mail is the global memory through which SMs pass values. Each block's `Mail` adds its own boxes to these, and the
+// blocks use that further room in turn.
+//
 // A box may be written again only once all its readers are done. That needs no handshake: every reader's results go
 // into a vector that the box's next writer has had to read whole.
-struct Mail {
+struct CommonMail {
   VectorBox<HIDDEN> residual;
-  VectorBox<MIXED_VALUES> mixed;
-  VectorBox<GATED_VALUES> gated;
-  alignas(128) u64 router[COLUMNS][ceil_div(EXPERTS, 2) * 2];  // FP32
-  alignas(128) u64 qkv[COLUMNS][QKV_WORDS];
-  alignas(128) u64 partials[COLUMNS][HEADS][SPLITS][HEAD_DIM + 4];  // FP32: a mixture, then its peak and its total
-  alignas(128) u64 ballots[WARPS][2][SMS][BALLOT_WORDS];  // nothing stands between two ballots, so they alternate
+  alignas(128) u64 reductions[WARPS][2][SMS][REDUCE_WORDS];  // nothing stands between two of them, so they alternate
 };
-static_assert(sizeof(Mail) <= MAIL_BYTES);
-
-DEVICE Mail& Consumer::mail() const { return launch.mail[local_shard()]; }
 
 DEVICE u64 tagged(u32 payload, u32 tag) { return u64(tag) << 32 | payload; }
 DEVICE u32 tag_of(u64 word) { return word >> 32; }

@@ -1,9 +1,9 @@
 // Weight formats. Unpacking sets the pace of a quantised model, so it is masks and shifts alone: a code, dropped into
 // a 16-bit float whose other bits are zero, reads as its value times a tiny power of two, subnormals included. That
-// factor, the zero point and the scale are dealt with once a group, on the FP32 sums. checkpoint/tiles.py has the
+// factor, the zero point and the scale are dealt with once a group, on the FP32 sums. weights/tiles.py has the
 // twins.
 //
-// A word holds one row's codes for the columns 2 (lane % 4) and the next of each eight in its run. A format gives:
+// A word holds one row's codes for the columns 2 (lane % 4) and the next of each eight in its vec. A format gives:
 //   unpack(word, eight)          that pair of weights
 //   eight_of(step, half)         which eights of the warp's columns a step multiplies
 //   total(even, odd, ones, ...)  a group's sum, from those of its even steps, its odd steps, and its bare inputs

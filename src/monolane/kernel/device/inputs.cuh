@@ -57,7 +57,7 @@ class Inputs {
   static DEVICE Operand load_gains(const Consumer& self, const u8* weights, u32 column, int further = 0) {
     if (P.norm == ABSENT || !T::has_column(column + further)) return {};
     const u8* gains = weights + P.norm + (2 * column + self.lane % 4 * 4) + 2 * further;
-    return {load_constant<u32>(gains), load_constant<u32>(gains + RUN_BYTES)};
+    return {load_constant<u32>(gains), load_constant<u32>(gains + VEC_BYTES)};
   }
 
   // A pair of values as the tensor core is to get them.
@@ -99,7 +99,7 @@ class Inputs {
       return Poll{exists(load) && T::has_column(column_of(load)), box + column_of(load) / 2 + self.lane % 4 * 2};
     });
 
-    auto& staged = shared().narrow.inputs[self.warp];
+    auto& staged = scratch<Products>().narrow.inputs[self.warp];
     const auto squares = [&] {
       float sum = 0;
       UNROLL for (const Operand& some : values) sum = add_squares(sum, some);

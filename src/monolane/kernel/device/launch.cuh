@@ -4,16 +4,17 @@
 
 namespace monolane {
 
-// Why a job makes the kernel leave. Any SM may raise these, and an election brings them to all.
+// Why a job makes the kernel leave. Any SM may raise these, and the sampler's first reduction brings them to all.
 enum Leave : u32 { ASKED = 1, MASK_LATE = 2, LOGITS_INVALID = 4, NOTHING_ALLOWED = 8, ANSWER_ENDED = 16 };
 
-// What a thread can wait for.
+// What a thread can wait for. A timeout's report has WAIT_BITS for each warp.
+constexpr int WAIT_BITS = 5;
 enum class Wait : u8 {
   NOTHING,
   VECTOR,
   QKV,
   PARTIALS,
-  BALLOTS,
+  REDUCTION,
   CHUNK,
   RING_ROOM,
   NEXT_PASS,
@@ -23,8 +24,10 @@ enum class Wait : u8 {
   ROUTER,
   ROUTES,
   OUTPUTS,
-  SHARD_BALLOTS
+  SHARD_REDUCTION,
+  COUNT
 };
+static_assert(int(Wait::COUNT) <= 1 << WAIT_BITS);
 
 // The parts of a pass that a profile tells apart.
 enum class Phase : int {
@@ -44,12 +47,22 @@ enum class Phase : int {
   COUNT
 };
 
-// The words of host memory that are not tokens or masks. LEAVE_SIGNAL has a byte for each job. ABORT_SIGNAL
-// says that another rank has died.
-enum Signal : int { STOP_SIGNAL, LEAVE_SIGNAL, STUCK_SIGNAL, ABORT_SIGNAL };
+// The words of host memory that are not tokens or masks.
+enum class Signal : int {
+  STOP,
+  ABORT,       // another rank has died
+  LEAVE,       // a byte for each job
+  MAIL_BYTES,  // this and the next two answer a launch with no jobs: the sizes of what the host must allocate
+  INBOX_BYTES,
+  CANDIDATES_BYTES,
+  STUCK,  // the first of a word for each SM
+  COUNT
+};
 
 constexpr int COLUMNS = 8;  // of a tensor-core product: the most tokens in a pass, and the most jobs in a launch
 constexpr int MAX_RANKS = 8;
+constexpr int MAX_POOLS = 8;
+constexpr int MAX_ROPES = 8;
 constexpr int MAX_STOP_IDS = 64;
 constexpr u32 IN_PROMPT = 1u << 30;
 
@@ -75,13 +88,14 @@ struct Sampling {
 // One sequence. The kernel starts with `token` at `position`, and all earlier positions are in the cache.
 struct Job {
   Sampling sampling;
-  const int* pages;
-  float* states[2];   // a model with recurrent state has it after n tokens in states[n % 2]
+  const int* pages;   // [pool][table_length]: a page table for each pool
   int* history;       // the sequence so far, with room for the answer. Null unless the job speculates
   const int* forced;  // the first `forced_count` new tokens
   const u64* mask;    // in host memory, or null: [shard][SM][the SM's tile of the head], 16 bits a word
   u64* records;       // in host memory: a token's id, and with logprobs its own and the likeliest's (id, logprob)
   float* logits;      // [new token][vocab], or null
+  int table_length;
+  int slots[2];  // recurrent state after n tokens is in slots[n % 2]
   int token;
   int position;
   int max_tokens;
@@ -96,21 +110,25 @@ struct Pace {
   u32 urgent_ns_per_mb;
 };
 
-struct Inbox;
-struct Mail;
+// One kind of memory: [layer][local shard][page or slot].
+struct Pool {
+  u8* start;
+  u64 stride_bytes;  // of one shard's layer
+};
 
-// The weights, the cache, the state and the mail are those of the launch's shards, one after another.
+struct Inbox;
+
+// The weights and the mail are those of the launch's shards, one after another.
 struct Launch {
   const u8* weights;
-  u8* cache;
-  u64 cache_layer_bytes;
-  const float* rope;  // [position][cos or sin][HEAD_DIM / 2]
-  Mail* mail;         // zeroed for each launch
-  float* candidates;  // the sampler's, -infinity where no token stands
-  u64* signals;       // in host memory
-  u64* profile;       // [block][phase][wait or work], in ns
-  u16* routes;        // [position][layer][choice], or null: the chosen experts, for the check
-  u64 timeout_ns;     // for one pass
+  Pool pools[MAX_POOLS];
+  const float* ropes[MAX_ROPES];  // each [position][cos or sin][half a head]
+  u8* mail;                       // zeroed for each launch
+  float* candidates;              // the sampler's, -infinity where no token stands
+  u64* signals;                   // in host memory
+  u64* profile;                   // [SM][phase][wait or work], in ns
+  u16* routes;                    // [position][block][CHOICES], or null: the chosen experts, for the check
+  u64 timeout_ns;                 // for one pass
   u64 mask_patience_ns;
   u32 record_tag;  // differs from that of earlier launches, so the host need not clear the records
   Pace pace;
@@ -119,6 +137,8 @@ struct Launch {
   Job jobs[COLUMNS];
   Inbox* inboxes[MAX_RANKS];  // each rank's, zeroed for each launch
   int first_shard;
+
+  DEVICE u64* signal(Signal which) const { return signals + int(which); }
 };
 
 }  // namespace monolane

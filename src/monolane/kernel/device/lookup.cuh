@@ -1,14 +1,14 @@
 // Drafts, looked up in the job's own history: what followed the longest earlier occurrence of its last tokens.
 #pragma once
 
-#include "ballot.cuh"
+#include "reduce.cuh"
 
 namespace monolane {
 
 // A wide pass costs more than a narrow one, so a short match, whose drafts mostly fail, is not worth one. Text that
 // has just proved a match of some length wrong must show a longer one, until a draft is accepted again.
 // With experts each column reads weights of its own, so drafts pay only where nearly all are accepted.
-constexpr u32 SHORTEST_MATCH = HAS_EXPERTS ? 16 : 3;
+constexpr u32 SHORTEST_MATCH = PER_TOKEN_WEIGHTS ? 16 : 3;
 constexpr u32 LONGEST_MATCH = 24;
 
 struct Match {

@@ -49,7 +49,7 @@ class Matvec {
     ROLLED for (int first = 0; first < tiles; first += BATCH_TILES) {
       self.spare_registers();
       const int count = min(tiles - first, BATCH_TILES);
-      Batch<WIDTH>& batch = next_batch(self);
+      TileSums<WIDTH>& batch = next_batch(self);
       Output outputs[OUTPUTS];
       UNROLL for (int i = 0; i < OUTPUTS; ++i) outputs[i] = begin_output(self, bias, first, count, i);
 
@@ -65,8 +65,9 @@ class Matvec {
       sync_consumers();
 
       UNROLL for (int i = 0; i < OUTPUTS; ++i) {
-        if (first_tile(self, i) >= count) break;
-        outputs[i].value += total(batch, min(first_tile(self, i) + self.lane / TILE_ROWS, BATCH_TILES - 1), outputs[i]);
+        if (output_tile(self, i) >= count) break;
+        outputs[i].value +=
+            total(batch, min(output_tile(self, i) + self.lane / TILE_ROWS, BATCH_TILES - 1), outputs[i]);
         finish(outputs[i]);
       }
       if (WIDTH > 1) sync_consumers();  // there is room for only one wide batch
@@ -82,15 +83,15 @@ class Matvec {
       smaller(BATCH_TURNS * T::TEAMS, WIDTH == 1 ? WARPS * WARP_TILES : larger(BATCH_TURNS, T::TEAMS));
   static constexpr int OUTPUTS = WIDTH == 1 ? 1 : BATCH_TILES / WARP_TILES;
 
-  static DEVICE Batch<WIDTH>& next_batch(Consumer& self) {
+  static DEVICE TileSums<WIDTH>& next_batch(Consumer& self) {
     if constexpr (WIDTH == 1) {
-      return shared().narrow.batches[self.batches++ % 2];
+      return scratch<Products>().narrow.batches[self.batches++ % 2];
     } else {
-      return shared().wide;
+      return scratch<Products>().wide;
     }
   }
 
-  static DEVICE int first_tile(const Consumer& self, int output) {
+  static DEVICE int output_tile(const Consumer& self, int output) {
     return WARP_TILES * (WIDTH == 1 ? self.warp : output);
   }
 
@@ -98,14 +99,14 @@ class Matvec {
   template <class Bias>
   static DEVICE Output begin_output(const Consumer& self, Bias bias, int first, int count, int i) {
     const int column = WIDTH == 1 ? 0 : self.warp;
-    const int tile = first_tile(self, i) + self.lane / TILE_ROWS;
+    const int tile = output_tile(self, i) + self.lane / TILE_ROWS;
     const int row_in_tile = self.lane % TILE_ROWS;
-    const int row = ((first + tile) * SMS + T::seat()) * P.tile_rows + row_in_tile;
+    const int row = ((first + tile) * SMS + T::first_tile()) * P.tile_rows + row_in_tile;
     const bool exists = tile < count && row_in_tile < P.tile_rows && row < P.rows && self.is_live<WIDTH>(column);
     return {exists, column, row, (first + tile) * TILE_ROWS + row_in_tile, exists ? bias(row) : 0};
   }
 
-  static DEVICE float total(const Batch<WIDTH>& batch, int tile, const Output& output) {
+  static DEVICE float total(const TileSums<WIDTH>& batch, int tile, const Output& output) {
     float sum = 0;
     float squares = 0;
     UNROLL for (int warp = 0; warp < T::TEAM_WARPS; ++warp) {
@@ -116,7 +117,7 @@ class Matvec {
     return P.norm == ABSENT ? sum : sum * inverse_root(fmaf(squares, 1.0f / P.columns, P.eps));
   }
 
-  static DEVICE void keep(const Consumer& self, Batch<WIDTH>& batch, int tile, int window, Sums sums) {
+  static DEVICE void keep(const Consumer& self, TileSums<WIDTH>& batch, int tile, int window, Sums sums) {
     UNROLL for (int i = 0; i < LANE_SUMS; ++i) {
       const int column = self.lane % 4 * 2 + i % 2;
       if (WIDTH == 1 && (i % 2 > 0 || column > 0)) continue;
@@ -127,45 +128,45 @@ class Matvec {
 
   // A warp's share of one chunk. Where the matrix has ended, it is zeros.
   struct Codes {
-    Tile runs[T::WARP_RUNS / 2] = {};  // two runs each
+    Tile vecs[T::WARP_VECS / 2] = {};  // two vecs each
     u32 scales[T::WARP_GROUPS][LANE_ROWS] = {};
   };
 
-  static DEVICE constexpr int offset_of(int run) {
-    return run / T::GROUP_RUNS * T::GROUP_BYTES + run % T::GROUP_RUNS * T::RUN_STRIDE;
+  static DEVICE constexpr int offset_of(int vec) {
+    return vec / T::GROUP_VECS * T::GROUP_BYTES + vec % T::GROUP_VECS * T::VEC_STRIDE;
   }
 
   static DEVICE Codes load(const Consumer& self, const u8* mine, u32 first_column) {
     constexpr int SHORTEST_SHARE = (T::STORED_COLUMNS - 1) % T::WARP_COLUMNS + 1;
-    const auto stored = [&](int run) {
-      return run * T::RUN_COLUMNS < SHORTEST_SHARE || first_column + run * T::RUN_COLUMNS < T::STORED_COLUMNS;
+    const auto stored = [&](int vec) {
+      return vec * T::VEC_COLUMNS < SHORTEST_SHARE || first_column + vec * T::VEC_COLUMNS < T::STORED_COLUMNS;
     };
     const auto clamped = [](int row) { return min(row, P.tile_rows - 1); };  // a short tile repeats its last row
     Codes codes;
-    UNROLL for (int run = 0; run < T::WARP_RUNS; run += 2) {
-      if (!stored(run)) break;
-      codes.runs[run / 2] = load_tile(self.lane, [&](int row, int which) {
-        const bool second = which > 0 && (T::GROUP_RUNS > 1 || stored(run + 1));
-        const int row_offset = (second ? offset_of(1) : 0) + clamped(row) * RUN_BYTES;
-        return mine + offset_of(run) + row_offset;
+    UNROLL for (int vec = 0; vec < T::WARP_VECS; vec += 2) {
+      if (!stored(vec)) break;
+      codes.vecs[vec / 2] = load_tile(self.lane, [&](int row, int which) {
+        const bool second = which > 0 && (T::GROUP_VECS > 1 || stored(vec + 1));
+        const int row_offset = (second ? offset_of(1) : 0) + clamped(row) * VEC_BYTES;
+        return mine + offset_of(vec) + row_offset;
       });
     }
     UNROLL for (int group = 0; group < T::WARP_GROUPS && T::SCALED; ++group) {
-      if (!stored(group * T::GROUP_RUNS)) break;
-      const auto* scales = reinterpret_cast<const u32*>(mine + group * T::GROUP_BYTES + T::GROUP_RUNS * T::RUN_STRIDE);
+      if (!stored(group * T::GROUP_VECS)) break;
+      const auto* scales = reinterpret_cast<const u32*>(mine + group * T::GROUP_BYTES + T::GROUP_VECS * T::VEC_STRIDE);
       UNROLL for (int i = 0; i < LANE_ROWS; ++i) codes.scales[group][i] = scales[clamped(self.lane / 4 + 8 * i)];
     }
     return codes;
   }
 
   static DEVICE Tile unpack(const Codes& codes, int step) {
-    constexpr int RUN_EIGHTS = T::RUN_COLUMNS / 8;
+    constexpr int VEC_EIGHTS = T::VEC_COLUMNS / 8;
     Tile tile;
     UNROLL for (int i = 0; i < 2 * LANE_ROWS; ++i) {
       const int eight = F::eight_of(step, i / LANE_ROWS);  // of the warp's columns
-      const int run = eight / RUN_EIGHTS;
-      const u32 word = codes.runs[run / 2].at[run % 2 * LANE_ROWS + i % LANE_ROWS];
-      tile.at[i] = F::unpack(word, eight % RUN_EIGHTS);
+      const int vec = eight / VEC_EIGHTS;
+      const u32 word = codes.vecs[vec / 2].at[vec % 2 * LANE_ROWS + i % LANE_ROWS];
+      tile.at[i] = F::unpack(word, eight % VEC_EIGHTS);
     }
     return tile;
   }

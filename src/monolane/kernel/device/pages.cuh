@@ -5,108 +5,118 @@
 // only by the SM that wrote it, so no fence between SMs is ever needed.
 #pragma once
 
-#include "shared.cuh"
+#include "memory.cuh"
 
 namespace monolane {
 
-// A page is blocks of 16 positions, each [key or value][HEAD_DIM / 8][position][8].
+struct AttentionShape {
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int page_tokens;
+  int lead_pages;  // a context of up to so many pages is not split
+  bool gated;
+};
+
+// A head's page is blocks of 16 positions, each [key or value][head_dim / 8][position][8].
 constexpr int BLOCK_TOKENS = 16;
-constexpr int PAGE_BLOCKS = PAGE_TOKENS / BLOCK_TOKENS;
-constexpr int HEAD_RUNS = HEAD_DIM / 8;
-constexpr int BLOCK_BYTES = 2 * HEAD_RUNS * BLOCK_TOKENS * RUN_BYTES;
-static_assert(PAGE_BLOCKS * BLOCK_BYTES <= MAX_CHUNK_BYTES, "this card has too little shared memory for the model");
-
-// Every warp must pass every chunk, even one with no block for it. So where there is room, a chunk has several pages.
-constexpr int CHUNK_BLOCKS = [] {
-  int blocks = PAGE_BLOCKS;
-  while (blocks < WARPS && 2 * blocks * BLOCK_BYTES <= RING_BYTES / 4) blocks *= 2;
-  return blocks;
-}();
-
-constexpr int NO_WINDOW = 1 << 30;
-
-DEVICE u8* page_address(const Launch& launch, int job, int layer, u32 page, int head) {
-  const u64 number = load_constant<int>(launch.jobs[job].pages + page);
-  layer += local_shard() * CACHE_LAYERS;
-  return launch.cache + layer * launch.cache_layer_bytes + (number * KV_HEADS + head) * (PAGE_BLOCKS * BLOCK_BYTES);
-}
 
 // The positions that one job's queries in this pass see between them.
-struct Reach {
+template <AttentionShape A>
+struct KvRange {
   int job;
   u32 window;
-  Stretch stretch;
+  Span span;
 
-  static constexpr u32 OTHERS = larger(SPLITS - 1, 1);  // than split 0
+  static constexpr int GROUP = A.heads / A.kv_heads;
+  static constexpr int SPLITS = larger(1, smaller(SMS / A.kv_heads, 64));  // of which a lane merges two at most
+  static constexpr u32 OTHERS = larger(SPLITS - 1, 1);                     // than split 0
+  static constexpr int PAGE_BLOCKS = A.page_tokens / BLOCK_TOKENS;
+  static constexpr int BLOCK_BYTES = 2 * BLOCK_TOKENS * 2 * A.head_dim;
+
+  // Every warp must pass every chunk, even one with no block for it. So where there is room, a chunk has several pages.
+  static constexpr int FITTING_BLOCKS = next_power_of_two(SHARED_BYTES / 5 / BLOCK_BYTES + 1) / 2;
+  static constexpr int CHUNK_BLOCKS = larger(PAGE_BLOCKS, smaller(FITTING_BLOCKS, WARPS));
+
+  // A query tile goes through a KV head's pages together: as many eights as leave their sums room in the registers.
+  static constexpr int FITTING_EIGHTS = (MANY_REGISTERS ? 96 : 32) / (A.head_dim / STEP_COLUMNS * LANE_SUMS);
+  static constexpr int TILE_QUERIES = 8 * smaller(smaller(GROUP, 4), larger(FITTING_EIGHTS, 1));
+
+  template <int WIDTH>
+  static DEVICE KvRange of(int job, u32 window) {
+    const Span span = shared().pass.spans[job];
+    return {job, window, {span.position, WIDTH == 1 ? 1 : span.count}};
+  }
+
+  // For the producer or a consumer.
+  template <MemorySpec M>
+  DEVICE u8* page_address(const auto& self, u32 page, int head) const {
+    const u64 number = load_constant<int>(self.memory.template page_table<M>(self.launch.jobs[job]) + page);
+    return self.memory.template address<M>(self.launch, number * A.kv_heads + head, PAGE_BLOCKS * BLOCK_BYTES);
+  }
 
   DEVICE u32 first_page() const {
-    return window == NO_WINDOW ? 0 : max(0, int(stretch.position + 1 - window)) / PAGE_TOKENS;
+    return window == NO_WINDOW ? 0 : max(0, int(span.position + 1 - window)) / A.page_tokens;
   }
-  DEVICE u32 last() const { return stretch.position + stretch.count - 1; }
+  DEVICE u32 last() const { return span.position + span.count - 1; }
 
-  // The first LEAD_PAGES all go to split 0, so that a short context is in one piece and needs no merge. Then the other
-  // splits take turns until they have as many, and from there on all do. A window as short is never split.
-  DEVICE bool is_short() const { return SPLITS == 1 || window <= LEAD_PAGES * PAGE_TOKENS; }
-  DEVICE bool is_split() const { return !is_short() && last() >= LEAD_PAGES * PAGE_TOKENS; }
+  // The first `lead_pages` all go to split 0, so that a short context is in one partial and needs no merge. Then the
+  // other splits take turns until they have as many, and from there on all do. A window as short is never split.
+  DEVICE bool is_short() const { return SPLITS == 1 || window <= A.lead_pages * A.page_tokens; }
+  DEVICE bool is_split() const { return !is_short() && last() >= A.lead_pages * A.page_tokens; }
 
   DEVICE u32 page_of(u32 split, u32 ordinal) const {
     if (is_short()) return ordinal;
-    if (ordinal >= LEAD_PAGES) return ordinal * SPLITS + split;
-    return split == 0 ? ordinal : LEAD_PAGES + ordinal * (SPLITS - 1) + split - 1;
+    if (ordinal >= A.lead_pages) return ordinal * SPLITS + split;
+    return split == 0 ? ordinal : A.lead_pages + ordinal * (SPLITS - 1) + split - 1;
   }
 
   DEVICE u32 split_of(u32 position) const {
-    const u32 page = position / PAGE_TOKENS;
-    if (is_short() || page < LEAD_PAGES) return 0;
-    return page >= LEAD_PAGES * SPLITS ? page % SPLITS : 1 + (page - LEAD_PAGES) % OTHERS;
+    const u32 page = position / A.page_tokens;
+    if (is_short() || page < A.lead_pages) return 0;
+    return page >= A.lead_pages * SPLITS ? page % SPLITS : 1 + (page - A.lead_pages) % OTHERS;
   }
 
   // How many of the split's pages lie below this one.
   DEVICE u32 pages_below(u32 split, u32 page) const {
     if (is_short()) return split == 0 ? page : 0;
-    if (page >= LEAD_PAGES * SPLITS) return (page + SPLITS - 1 - split) / SPLITS;
-    if (split == 0) return min(page, u32(LEAD_PAGES));
-    return page < LEAD_PAGES ? 0 : (page - LEAD_PAGES + OTHERS - split) / OTHERS;
+    if (page >= A.lead_pages * SPLITS) return (page + SPLITS - 1 - split) / SPLITS;
+    if (split == 0) return min(page, u32(A.lead_pages));
+    return page < A.lead_pages ? 0 : (page - A.lead_pages + OTHERS - split) / OTHERS;
   }
 
   DEVICE bool has(u32 split) const {
-    return pages_below(split, last() / PAGE_TOKENS + 1) > pages_below(split, first_page());
+    return pages_below(split, last() / A.page_tokens + 1) > pages_below(split, first_page());
   }
 
   // Whether the split has one of the pass's own positions. They lie in two pages at most.
-  DEVICE bool has_fresh(u32 split) const { return split_of(stretch.position) == split || split_of(last()) == split; }
+  DEVICE bool has_fresh(u32 split) const { return split_of(span.position) == split || split_of(last()) == split; }
 
-  // Calls `visit(head, split, first query)` for this SM's sweeps. The first job's first splits go to the last SMs,
+  // Calls `visit(head, split, first query)` for this SM's query tiles. The first job's first splits go to the last SMs,
   // which get the fewest tiles, and each further job starts elsewhere.
   template <class Visit>
-  DEVICE void for_each_sweep(Visit visit) const {
-    ROLLED for (u32 share = SMS - 1 - sm_index(); share < KV_HEADS * SPLITS; share += SMS) {
-      const u32 split = (share / KV_HEADS + job * ceil_div(SPLITS, COLUMNS)) % SPLITS;
+  DEVICE void for_each_tile(Visit visit) const {
+    ROLLED for (u32 share = SMS - 1 - sm_index(); share < A.kv_heads * SPLITS; share += SMS) {
+      const u32 split = (share / A.kv_heads + job * ceil_div(SPLITS, COLUMNS)) % SPLITS;
       if (!has(split)) continue;
-      ROLLED for (u32 first = 0; first < stretch.count * GROUP; first += SWEEP_QUERIES)
-          visit(share % KV_HEADS, split, first);
+      ROLLED for (u32 first = 0; first < span.count * GROUP; first += TILE_QUERIES)
+          visit(share % A.kv_heads, split, first);
     }
   }
 
   // Calls `visit(first, count)` for each chunk of the split's blocks, which are numbered from its first page on.
   template <class Visit>
   DEVICE void for_each_chunk(u32 split, Visit visit) const {
-    const u32 in_last_page = split_of(last()) == split ? last() % PAGE_TOKENS / BLOCK_TOKENS + 1 : 0;
-    const u32 end = pages_below(split, last() / PAGE_TOKENS) * PAGE_BLOCKS + in_last_page;
+    const u32 in_last_page = split_of(last()) == split ? last() % A.page_tokens / BLOCK_TOKENS + 1 : 0;
+    const u32 end = pages_below(split, last() / A.page_tokens) * PAGE_BLOCKS + in_last_page;
     ROLLED for (u32 first = pages_below(split, first_page()) * PAGE_BLOCKS; first < end; first += CHUNK_BLOCKS) {
       visit(first, min(u32(CHUNK_BLOCKS), end - first));
     }
   }
 
   DEVICE u32 start_of(u32 split, u32 block) const {
-    return page_of(split, block / PAGE_BLOCKS) * PAGE_TOKENS + block % PAGE_BLOCKS * BLOCK_TOKENS;
+    return page_of(split, block / PAGE_BLOCKS) * A.page_tokens + block % PAGE_BLOCKS * BLOCK_TOKENS;
   }
 };
-
-template <int WIDTH>
-DEVICE Reach reach_of(int job, u32 window) {
-  const Stretch stretch = shared().pass.stretches[job];
-  return {job, window, {stretch.position, WIDTH == 1 ? 1 : stretch.count}};
-}
 
 }  // namespace monolane

@@ -1,7 +1,7 @@
 // How a matrix is stored, streamed and shared out.
 //
 // It is cut into tiles of up to 16 rows, dealt to the SMs in turn. A tile is a row of groups, and a group is
-// [run][row][16 bytes], then a scale for each row if it is quantised. A tile streams in chunks of 16 to 25 KB, of which
+// [vec][row][16 bytes], then a scale for each row if it is quantised. A tile streams in chunks of 16 to 25 KB, of which
 // each warp multiplies a share: so a warp needs only those inputs, and starts without a block barrier. Tiles with too
 // few columns for eight warps go several to a chunk, each to a team of warps.
 #pragma once
@@ -26,47 +26,64 @@ struct Projection {
   bool backwards = false;  // the deal starts at the last SM, which has the fewest tiles of other matrices
 };
 
+// Each warp's share of the results of a batch of tiles.
+template <int WIDTH>
+struct TileSums {
+  float sums[BATCH_TURNS * WARPS][WIDTH][TILE_ROWS];  // tile by tile
+  float squares[WIDTH][WARPS];
+};
+
+// The scratch of a product. A block may use this memory too, between two barriers that keep it from the products.
+union Products {
+  struct {
+    TileSums<1> batches[2];  // used in turn: between one's reading and its next writing stands the other's barrier
+    Pack<Operand, 2> inputs[WARPS][WINDOW_STEPS / 2][4];
+  } narrow;
+  TileSums<COLUMNS> wide;
+};
+
 template <Projection P>
 struct Tiling {
   using F = Format<P.coding>;
   static constexpr bool SCALED = P.coding != Coding::PLAIN;
-  static constexpr int RUN_COLUMNS = 8 * RUN_BYTES / F::BITS;
-  static constexpr int RUN_STRIDE = P.tile_rows * RUN_BYTES;
-  static constexpr int GROUP_RUNS = P.group / RUN_COLUMNS;
+  static constexpr int VEC_COLUMNS = 8 * VEC_BYTES / F::BITS;
+  static constexpr int VEC_STRIDE = P.tile_rows * VEC_BYTES;
+  static constexpr int GROUP_VECS = P.group / VEC_COLUMNS;
   static constexpr int GROUP_STEPS = P.group / STEP_COLUMNS;
-  static constexpr int GROUP_BYTES = GROUP_RUNS * RUN_STRIDE + (SCALED ? 4 * P.tile_rows : 0);
+  static constexpr int GROUP_BYTES = GROUP_VECS * VEC_STRIDE + (SCALED ? 4 * P.tile_rows : 0);
   static constexpr int PART_COLUMNS = ceil_div(P.columns, P.group) * P.group;
   static constexpr int STORED_COLUMNS = P.parts * PART_COLUMNS;
   static constexpr long long TILE_BYTES = STORED_COLUMNS / P.group * GROUP_BYTES;
 
   // Where there is room, a tile of up to a chunk and a half goes as one chunk, or half the warps would have twice the
   // work of the others.
-  static constexpr int RUNS_AT_A_TIME = larger(GROUP_RUNS, 4);
-  static constexpr int MOST_RUNS = (MANY_REGISTERS && !SMALL_SHARED ? 12 : 8) / RUNS_AT_A_TIME * RUNS_AT_A_TIME;
-  static constexpr int STORED_RUNS = STORED_COLUMNS / RUN_COLUMNS;
+  static constexpr int VECS_AT_A_TIME = larger(GROUP_VECS, 4);
+  static constexpr int MOST_VECS = (MANY_REGISTERS && !SMALL_SHARED ? 12 : 8) / VECS_AT_A_TIME * VECS_AT_A_TIME;
+  static constexpr int STORED_VECS = STORED_COLUMNS / VEC_COLUMNS;
   static constexpr int MOST_TILES = ceil_div(ceil_div(P.rows, P.tile_rows), SMS);  // on one SM
-  static constexpr int NEEDED_WARPS = next_power_of_two(ceil_div(STORED_RUNS, MOST_RUNS));
+  static constexpr int NEEDED_WARPS = next_power_of_two(ceil_div(STORED_VECS, MOST_VECS));
   static constexpr int TEAMS = smaller(ceil_div(WARPS, NEEDED_WARPS), next_power_of_two(MOST_TILES));
   static constexpr int TEAM_WARPS = WARPS / TEAMS;
-  static constexpr int EVEN_SHARE = ceil_div(STORED_RUNS, TEAM_WARPS* RUNS_AT_A_TIME) * RUNS_AT_A_TIME;
-  static constexpr int WARP_RUNS = EVEN_SHARE <= MOST_RUNS ? EVEN_SHARE : 8;
-  static constexpr int WARP_COLUMNS = WARP_RUNS * RUN_COLUMNS;
+  static constexpr int EVEN_SHARE = ceil_div(STORED_VECS, TEAM_WARPS* VECS_AT_A_TIME) * VECS_AT_A_TIME;
+  static constexpr int WARP_VECS = EVEN_SHARE <= MOST_VECS ? EVEN_SHARE : 8;
+  static constexpr int WARP_COLUMNS = WARP_VECS * VEC_COLUMNS;
   static constexpr int WARP_STEPS = WARP_COLUMNS / STEP_COLUMNS;
   static constexpr int WARP_GROUPS = WARP_COLUMNS / P.group;
   static constexpr int CHUNK_COLUMNS = TEAM_WARPS * WARP_COLUMNS;
   static constexpr int CHUNK_BYTES = TEAM_WARPS * WARP_GROUPS * GROUP_BYTES;  // of each of its tiles
   static constexpr int CHUNKS = ceil_div(STORED_COLUMNS, CHUNK_COLUMNS);
-  static_assert(GROUP_BYTES % RUN_BYTES == 0);
-  static_assert(TEAMS * CHUNK_BYTES <= MAX_CHUNK_BYTES, "this card has too little shared memory for the model");
+  static_assert(GROUP_BYTES % VEC_BYTES == 0);
 
   // A window is the chunks whose inputs fit in the registers together.
   static constexpr int WINDOW_CHUNKS = smaller(CHUNKS, WINDOW_STEPS / WARP_STEPS);
   static constexpr int STEPS = WINDOW_CHUNKS * WARP_STEPS;
 
-  // This SM's place in the deal.
-  static DEVICE int seat() { return P.backwards ? SMS - 1 - sm_index() : sm_index(); }
+  // This SM has that tile, and every SMS-th after it.
+  static DEVICE int first_tile() { return P.backwards ? SMS - 1 - sm_index() : sm_index(); }
 
-  static DEVICE int local_tiles(int at = seat()) { return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - at) / SMS; }
+  static DEVICE int local_tiles(int at = first_tile()) {
+    return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - at) / SMS;
+  }
 
   // How many teams have a tile in the chunk that starts with this one.
   static DEVICE int teams_at(int tile, int tiles) { return TEAMS == 1 ? 1 : min(TEAMS, tiles - tile); }
@@ -95,7 +112,8 @@ struct Tiling {
   // `copy(offset, from, bytes)` for each piece of those bytes of a tile.
   template <class Reader, class Fetch>
   static DEVICE void stream_from(Reader& reader, Fetch fetch) {
-    const int sm = opaque_uniform(seat());  // or every projection's addresses would hold registers throughout
+    Reader::template require_room<TEAMS * CHUNK_BYTES>();
+    const int sm = opaque_uniform(first_tile());  // or every projection's addresses would hold registers throughout
     const int tiles = local_tiles(sm);
     const auto list = [&](int first, int chunk) {
       const u32 bytes = bytes_of(chunk);

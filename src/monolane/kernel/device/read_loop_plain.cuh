@@ -5,7 +5,7 @@ namespace monolane {
 
 constexpr int THREADS = 1024;
 constexpr int LOADS = 4;
-constexpr u32 CHUNK_BYTES = LOADS * THREADS * sizeof(Run);
+constexpr u32 CHUNK_BYTES = LOADS * THREADS * sizeof(Vec);
 
 struct Range {
   const u8* start;
@@ -18,9 +18,9 @@ DEVICE void read_range(const Range& range) {
   const int thread = warp_index() * LANES + memory_lane();
   u32 digest = 0;
   ROLLED for (u64 at = u64(block_index()) * CHUNK_BYTES; at < range.bytes; at += u64(range.sms) * CHUNK_BYTES) {
-    Run runs[LOADS];
-    UNROLL for (int i = 0; i < LOADS; ++i) runs[i] = load_once(range.start + at + (i * THREADS + thread) * sizeof(Run));
-    UNROLL for (const Run& run : runs) digest ^= run.at[0] ^ run.at[1] ^ run.at[2] ^ run.at[3];
+    Vec vecs[LOADS];
+    UNROLL for (int i = 0; i < LOADS; ++i) vecs[i] = load_once(range.start + at + (i * THREADS + thread) * sizeof(Vec));
+    UNROLL for (const Vec& vec : vecs) digest ^= vec.at[0] ^ vec.at[1] ^ vec.at[2] ^ vec.at[3];
   }
   range.digests[block_index() * THREADS + thread] = digest;
 }

@@ -16,15 +16,15 @@ DEVICE void record(const Consumer& self, Column column, int index, u32 payload) 
               tagged(payload, self.launch.record_tag));
 }
 
-// The chosen token's logprob and those of the `count` likeliest. Each of these takes an election.
+// The chosen token's logprob and those of the `count` likeliest. Each of these takes an argmax.
 DEVICE void record_logprobs(Consumer& self, Column column, int chosen, int count) {
-  Field field;
+  ScoreRange range;
   float log_total = 0;
   ROLLED for (int rank = 0; rank < max(count, 1); ++rank) {
-    const Winner next = elect(self, Measure::LOGIT, Measure::LOGIT, field);
-    field = {.ceiling = next.score, .after_token = next.token};
+    const Best next = argmax(self, Measure::LOGIT, Measure::LOGIT, range);
+    range = {.ceiling = next.score, .after_token = next.token};
     if (rank == 0) {
-      Tally<float, 2> sums;  // the mass of all, and the chosen token's logit
+      Totals<float, 2> sums;  // the mass of all, and the chosen token's logit
       scan(self, Measure::LOGIT, Measure::LOGIT, [&](int token, float logit, float) {
         sums.at[0] += fast_exp2((logit - next.score) * LOG2_E);
         if (token == chosen) sums.at[1] = logit;

@@ -1,5 +1,5 @@
 // The end of every block: its output joins the residual, by the rule of tensor parallelism or of Laneformer if the
-// model has shards. blocks/mixing.py has the rules.
+// model has shards. blocks/residual.py has the rules.
 #pragma once
 
 #include "matvec.cuh"
@@ -7,22 +7,29 @@
 
 namespace monolane {
 
-// A range of a pass's blocks, where the embedding is block 0. Ranges let layers that mix differently share their code.
+// A range of a pass's blocks, where the embedding is block 0. Ranges let layers with different rules share their code.
 struct BlockRange {
   u32 first = 0;
   u32 end = 0;
 
   DEVICE bool has(const Consumer& self) const {
-    return first < end && (end - first == PASS_ROUNDS || (self.round - 1) % PASS_ROUNDS - first < end - first);
+    return first < end && (end - first == PASS_ROUNDS || self.block() - first < end - first);
   }
 };
 
-struct Mix {
+struct ShardSum {
   float own = 1;  // the factor on a shard's own output, in the `scaled` blocks
   BlockRange scaled;
   BlockRange now;      // add the other shards' outputs at once
   BlockRange delayed;  // add those that they made DELAY blocks earlier
   BlockRange kept;     // are the ones that those come from
+};
+
+// What the generator says of every block. It is the first field of the block's Spec.
+struct BlockSpec {
+  long long bytes;  // of its weights
+  MemorySpec memory;
+  ShardSum shard_sum;
 };
 
 // The row of the residual at this index of the SM's own, and whether there is one.
@@ -47,7 +54,7 @@ DEVICE void for_each_pair(const Consumer& self, Visit visit) {
 
 // A block's first product, of the residual. After it come the other shards' delayed outputs, if there are any. Those
 // were sent long ago, so where the registers allow, they are fetched while the product runs.
-template <Projection P, int WIDTH, Mix M, class Finish>
+template <Projection P, int WIDTH, ShardSum M, class Finish>
 DEVICE void read_residual(Consumer& self, Phase phase, const u8* weights, Finish finish) {
   constexpr BlockRange DELAYED = M.delayed;
   constexpr bool EARLY = WIDTH == 1 && MANY_REGISTERS && LOCAL_ROWS <= 2 * CONSUMERS;
@@ -57,7 +64,7 @@ DEVICE void read_residual(Consumer& self, Phase phase, const u8* weights, Finish
     const u32 local = first_pair(self) + 2 * self.lane;
     early = peek_ahead<SHARDS>(outputs.polls(holds_row(local), 0, residual_row(local)));
   }
-  Matvec<P, WIDTH>::run(self, phase, weights, self.mail().residual, self.round - 1, finish);
+  Matvec<P, WIDTH>::run(self, phase, weights, self.mail<CommonMail>().residual, self.round - 1, finish);
   if (!DELAYED.has(self)) return;
   if (Tiling<P>::local_tiles() == 0) sync_consumers();  // in place of the product's: the last block's rows are added
   for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
@@ -67,12 +74,13 @@ DEVICE void read_residual(Consumer& self, Phase phase, const u8* weights, Finish
   self.mark_wait(Phase::SHARDS);
 }
 
-template <Mix M>
-DEVICE float mixed(Consumer& self, Phase phase, Output output) {
-  constexpr Mix MIX = M;
+template <ShardSum M>
+DEVICE float sum_over_shards(Consumer& self, Phase phase, Output output) {
+  constexpr ShardSum RULES = M;
   const Outputs outputs{self.launch, self.round};
-  if (output.exists && (MIX.now.has(self) || MIX.kept.has(self))) outputs.post(output.column, output.row, output.value);
-  if (!MIX.now.has(self)) return MIX.scaled.has(self) ? M.own * output.value : output.value;
+  if (output.exists && (RULES.now.has(self) || RULES.kept.has(self)))
+    outputs.post(output.column, output.row, output.value);
+  if (!RULES.now.has(self)) return RULES.scaled.has(self) ? M.own * output.value : output.value;
   self.mark_work(phase);
   const Pack<float, 2> sums = outputs.sum(output.exists, output.column, output.row & ~1, {output.value, output.value});
   self.mark_wait(Phase::SHARDS);
@@ -80,12 +88,12 @@ DEVICE float mixed(Consumer& self, Phase phase, Output output) {
 }
 
 // Adds a row to the residual, and sends that to all SMs of the shard.
-template <int WIDTH, Mix M>
+template <int WIDTH, ShardSum M>
 DEVICE void add_to_residual(Consumer& self, Phase phase, Output output) {
-  if constexpr (SHARDS > 1) output.value = mixed<M>(self, phase, output);
+  if constexpr (SHARDS > 1) output.value = sum_over_shards<M>(self, phase, output);
   if (output.exists) output.value = shared().residual[output.column][output.local] += output.value;
   const u32 pair = output.pair();
-  if (output.sends()) send<WIDTH>(self.mail().residual, output.column, output.row, pair, self.round);
+  if (output.sends()) send<WIDTH>(self.mail<CommonMail>().residual, output.column, output.row, pair, self.round);
 }
 
 }  // namespace monolane

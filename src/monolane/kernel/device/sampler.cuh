@@ -1,27 +1,27 @@
 // Exact sampling, by one warp for each column on each SM. All of them come to the same token.
 //
 // The sample is the token with the highest score plus Gumbel noise among those allowed. Min-p, top-k and top-p each
-// allow the tokens above some score, so there is nothing to sort: elect a winner, test it, and if it fails elect again
-// among the tokens above it.
+// allow the tokens above some score, so there is nothing to sort: take the argmax, test it, and if it fails take the
+// argmax of the tokens that score above it.
 #pragma once
 
-#include "ballot.cuh"
+#include "reduce.cuh"
 #include "candidates.cuh"
 
 namespace monolane {
 
 constexpr int NO_TOKEN = 0x7fffffff;
 
-struct Winner {
+struct Best {
   float draw = -INFINITE;
   int token = NO_TOKEN;
   float score = -INFINITE;
-  float top_score = -INFINITE;  // of all who stood
+  float top_score = -INFINITE;  // in the range
   u32 leave = 0;
-  u32 unused = 0;  // ballots travel in pairs of words
+  u32 unused = 0;  // reductions travel in pairs of words
 };
 
-DEVICE Winner combine(Winner a, Winner b) {
+DEVICE Best combine(Best a, Best b) {
   const bool a_wins = a.draw > b.draw || (a.draw == b.draw && a.token < b.token);
   return {.draw = fmaxf(a.draw, b.draw),
           .token = a_wins ? a.token : b.token,
@@ -30,18 +30,18 @@ DEVICE Winner combine(Winner a, Winner b) {
           .leave = a.leave | b.leave};
 }
 
-// Who stands in an election: the tokens whose scores lie between these two.
-struct Field {
+// The tokens that an argmax considers: those whose scores lie between these two.
+struct ScoreRange {
   float floor = -3.4e38f;
   float ceiling = INFINITE;
-  int after_token = -1;  // of the tokens at the ceiling, only later ones stand
+  int after_token = -1;  // of the tokens at the ceiling, only later ones count
 };
 
-DEVICE Winner elect(Consumer& self, Measure score_measure, Measure draw_measure, Field field, u32 leave = 0) {
-  Winner best{.leave = leave};
+DEVICE Best argmax(Consumer& self, Measure score_measure, Measure draw_measure, ScoreRange range, u32 leave = 0) {
+  Best best{.leave = leave};
   scan(self, score_measure, draw_measure, [&](int token, float score, float draw) {
-    const bool below = score < field.ceiling || (score == field.ceiling && token > field.after_token);
-    if (!(score >= field.floor && below)) return;
+    const bool below = score < range.ceiling || (score == range.ceiling && token > range.after_token);
+    if (!(score >= range.floor && below)) return;
     best.top_score = fmaxf(best.top_score, score);
     if (draw > best.draw) best = {draw, token, score, best.top_score, leave};
   });
@@ -51,14 +51,14 @@ DEVICE Winner elect(Consumer& self, Measure score_measure, Measure draw_measure,
 // The next float up.
 DEVICE float just_above(float x) { return x == 0 ? as_float(1) : as_float(as_bits(x) + (x > 0 ? 1 : -1)); }
 
-// Raises `floor` until only the `top_k` best scores, and their ties, reach it. Each ballot narrows it eightfold.
+// Raises `floor` until only the `top_k` best scores, and their ties, reach it. Each reduction narrows it eightfold.
 DEVICE float top_k_floor(Consumer& self, float floor, float top_score, u32 top_k) {
   constexpr int CUTS = 8;
   float ceiling = just_above(top_score);
   while (just_above(floor) < ceiling) {
     float cuts[CUTS];
     UNROLL for (int i = 0; i < CUTS; ++i) cuts[i] = fmaf(ceiling - floor, float(i) / CUTS, floor);
-    Tally<u32, CUTS> reaching;
+    Totals<u32, CUTS> reaching;
     scan(self, Measure::SCORE, Measure::SCORE,
          [&](int, float score, float) { UNROLL for (int i = 0; i < CUTS; ++i) reaching.at[i] += score >= cuts[i]; });
     reaching = all_reduce(self, reaching);
@@ -71,8 +71,8 @@ DEVICE float top_k_floor(Consumer& self, float floor, float top_score, u32 top_k
   return floor;
 }
 
-// Applies min-p, top-k and top-p to the winner of the open election.
-DEVICE int truncate(Consumer& self, const Sampling& sampling, Winner winner) {
+// Applies min-p, top-k and top-p to the argmax over all tokens.
+DEVICE int truncate(Consumer& self, const Sampling& sampling, Best winner) {
   const float top_score = winner.top_score;
   if (winner.score == top_score) return winner.token;  // every rule allows the best, as most tokens of real text are
 
@@ -80,9 +80,9 @@ DEVICE int truncate(Consumer& self, const Sampling& sampling, Winner winner) {
   if (sampling.top_k > 0) floor = top_k_floor(self, floor, top_score, sampling.top_k);
   float standing = floor;
   while (true) {
-    if (winner.score < standing) winner = elect(self, Measure::SCORE, Measure::DRAW, {.floor = standing});
+    if (winner.score < standing) winner = argmax(self, Measure::SCORE, Measure::DRAW, {.floor = standing});
     if (sampling.top_p >= 1 || winner.score == top_score) return winner.token;
-    Tally<float, 2> mass;  // above the winner, and in all
+    Totals<float, 2> mass;  // above the winner, and in all
     scan(self, Measure::SCORE, Measure::SCORE, [&](int, float score, float) {
       const float weight = fast_exp2((score - top_score) * LOG2_E);
       if (score > winner.score) mass.at[0] += weight;
@@ -123,7 +123,7 @@ DEVICE Choice choose(Consumer& self, Column column) {
   u32 leave = (peek_shared(&shared().asked) ? ASKED : 0) | (shared().logits_invalid[self.warp] ? LOGITS_INVALID : 0);
   if (job.mask) leave |= apply_mask(self, job.mask, made + 1);
   warm_candidates(self);
-  const Winner winner = elect(self, Measure::SCORE, Measure::DRAW, {}, leave);
+  const Best winner = argmax(self, Measure::SCORE, Measure::DRAW, {}, leave);
   shared().logits_invalid[self.warp] = false;
   if (winner.leave & (MASK_LATE | LOGITS_INVALID)) return {NO_TOKEN, winner.leave};
 

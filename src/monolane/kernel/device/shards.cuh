@@ -8,15 +8,14 @@ namespace monolane {
 
 // A block's outputs go to the slot of its round. A shard that sends those of round r has just received those of round
 // r - D from all others, where D is the delay or else 1, and they sent these after reading round r - 2 D. So 2 D slots
-// suffice. The head's merge follows no such receipt, and has a slot of its own. A ballot stands between two passes.
+// suffice. The head's merge follows no such receipt, and has a slot of its own. A reduction stands between two passes.
 constexpr u32 OUTPUT_SLOTS = DELAY > 0 ? 2 * DELAY : 2;
 constexpr u32 MERGE_SLOT = OUTPUT_SLOTS;
 
 struct Inbox {
   alignas(128) u64 outputs[OUTPUT_SLOTS + 1][COLUMNS][SHARDS][HIDDEN];  // FP32
-  alignas(128) u64 ballots[WARPS][2][SHARDS][BALLOT_WORDS];
+  alignas(128) u64 reductions[WARPS][2][SHARDS][REDUCE_WORDS];
 };
-static_assert(SHARDS == 1 || sizeof(Inbox) <= INBOX_BYTES);
 
 DEVICE const Inbox& own_inbox(const Launch& launch) {
   return *launch.inboxes[u32(shard_index(launch)) / (SHARDS / RANKS)];

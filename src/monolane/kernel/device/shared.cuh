@@ -6,7 +6,7 @@
 namespace monolane {
 
 // A shard is a rank's slice of a model, or one of Laneformer's lanes. Each runs on SMS SMs of its own, much as a whole
-// model would, and a launch holds LOCAL_SHARDS of them. "All SMs" means those of one shard. They take the blocks in
+// model would, and a launch holds LOCAL_SHARDS of them. "All SMs" means those of one shard. They take the grid's SMs in
 // turn, as MI300X's eight dies do: so a lane's exchanges stay on one die, and a whole model's tiles spread over all.
 DEVICE int local_shard() { return LOCAL_SHARDS == 1 ? 0 : u32(block_index()) % LOCAL_SHARDS; }
 DEVICE int sm_index() { return LOCAL_SHARDS == 1 ? block_index() : u32(block_index()) / LOCAL_SHARDS; }
@@ -30,7 +30,7 @@ DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_pow
 
 constexpr int TILE_ROWS = 16;     // of a tensor-core product
 constexpr int STEP_COLUMNS = 16;  // of the matrix that one such product covers
-constexpr int RUN_BYTES = 16;     // of one row: what a lane names when matrices are loaded
+constexpr int VEC_BYTES = 16;     // of one row: what a lane names when matrices are loaded
 constexpr int RING_SLOTS = 32;    // the most chunks that the ring holds; a power of two
 constexpr int BATCH_TURNS = 4;    // tiles for each warp, whose results are sent on together. More or fewer is slower
 constexpr int LOCAL_ROWS = ceil_div(ceil_div(HIDDEN, RESIDUAL_TILE_ROWS), SMS) * TILE_ROWS;  // of the residual
@@ -41,13 +41,6 @@ constexpr bool SMALL_SHARED = SHARED_BYTES < 128 << 10;
 
 // How much of the input a warp holds in registers at a time.
 constexpr int WINDOW_STEPS = MANY_REGISTERS ? 32 : 16;
-// The queries that go through a KV head's pages together: as many eights as leave their sums room in the registers.
-constexpr int FITTING_EIGHTS = (MANY_REGISTERS ? 96 : 32) / (HEAD_DIM / STEP_COLUMNS * LANE_SUMS);
-constexpr int SWEEP_QUERIES = 8 * smaller(smaller(GROUP, 4), larger(FITTING_EIGHTS, 1));
-// Those whose sums the warps merge at a time. More would take shared memory from the ring.
-constexpr int MERGED_QUERIES = HEAD_DIM <= 64    ? 8
-                               : HEAD_DIM <= 128 ? (GROUP > 4 && !SMALL_SHARED ? 8 : 4)
-                                                 : (SMALL_SHARED ? 2 : 4);
 
 constexpr int ABSENT = -1;  // in place of the offset of a vector that a model does not have
 constexpr float INFINITE = __builtin_bit_cast(float, 0x7f800000);
@@ -60,7 +53,7 @@ struct RingState {
 };
 
 // One job's part in a pass: its newest token, and the drafts after it.
-struct Stretch {
+struct Span {
   u32 position;
   u32 count;
 };
@@ -69,7 +62,7 @@ struct Stretch {
 struct PassState {
   Barrier announced;
   Barrier streamed;
-  Stretch stretches[COLUMNS];
+  Span spans[COLUMNS];
   int tokens[COLUMNS];
   alignas(8) u8 leave[COLUMNS];  // for each job
   u32 number;                    // from 1
@@ -83,53 +76,10 @@ struct Choice {
   u32 leave;
 };
 
-// One of the experts that a column's token goes through.
-struct Route {
-  u32 expert;
-  float weight;
-};
-
-struct AttentionState {
-  Run queries[SWEEP_QUERIES][HEAD_DIM / 8 + 1];  // the spare run spreads the rows over the banks
-  Run fresh[COLUMNS][2][HEAD_DIM / 8];           // the keys and values of a stretch
-  Run gates[GATED_ATTENTION ? SWEEP_QUERIES : 1][HEAD_DIM / 8];
-  float peaks[WARPS][MERGED_QUERIES];
-  float totals[WARPS][MERGED_QUERIES];
-};
-
-constexpr int STATE_LANES = 32;  // that hold four columns each of a recurrent head. Any others repeat their work
-
-// One warp's copy of a recurrent head's query and key, and their products with its rows of the state.
-struct Recurrence {
-  Pack<float, 4> query[STATE_LANES];
-  Pack<float, 4> key[STATE_LANES];
-  Pack<float, 4> by_query[STATE_LANES];
-  Pack<float, 4> by_key[STATE_LANES];
-};
-
-// Each warp's share of the results of a batch of tiles.
-template <int WIDTH>
-struct Batch {
-  float sums[BATCH_TURNS * WARPS][WIDTH][TILE_ROWS];  // tile by tile
-  float squares[WIDTH][WARPS];
-};
-
 struct Shared {
   RingState ring;
   PassState pass;
-  AttentionState attention;
-  Barrier routed;
-  Route routes[COLUMNS][CHOSEN_EXPERTS];
-  // Attention and the recurrence have a barrier after every warp's last product, and another before the next.
-  union {
-    struct {
-      Batch<1> batches[2];  // used in turn: between one's reading and its next writing stands the other's barrier
-      Pack<Operand, 2> inputs[WARPS][WINDOW_STEPS / 2][4];
-    } narrow;
-    Batch<COLUMNS> wide;
-    Recurrence recurrence[WARPS];
-    float mixtures[WARPS][MERGED_QUERIES][HEAD_DIM + 4];
-  };
+  Barrier routed;                       // tells the producer that the consumers know which weights come next
   float residual[COLUMNS][LOCAL_ROWS];  // this SM's rows. They are exchanged in 16 bits, but summed here in 32
   u32 logits_invalid[COLUMNS];          // some logit of this SM's is NaN or infinite
   Choice choices[COLUMNS];
@@ -141,26 +91,32 @@ struct Shared {
   u64 phase_ns[int(Phase::COUNT)][2];
 };
 
-// The rest of shared memory is the ring.
-constexpr u32 RING_OFFSET = ceil_div(sizeof(Shared), 128) * 128;
-static_assert(RESERVED_SHARED_BYTES + RING_OFFSET < SHARED_BYTES,
-              "this card has too little shared memory for the model");
-constexpr u32 RING_BYTES = SHARED_BYTES - RESERVED_SHARED_BYTES - RING_OFFSET;
-// A bulk copy needs its room from the start, so the ring must hold one while another is read.
-constexpr u32 MAX_CHUNK_BYTES = BULK_COPIES ? RING_BYTES / 2 : RING_BYTES;
-
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+// Next in shared memory comes the scratch, which the blocks use in turn, and so is as large as the largest block's
+// `Scratch`. That type starts with the `Products` of projection.cuh, which every block needs. A block may write the
+// rest once it has received a value of its own round, since by then every warp is done with the block before.
+constexpr u32 SCRATCH_OFFSET = ceil_div(sizeof(Shared), 128) * 128;
+
+template <class Scratch>
+DEVICE Scratch& scratch() {
+  return *reinterpret_cast<Scratch*>(shared_memory() + SCRATCH_OFFSET);
+}
+
+// All the rest is the ring.
+constexpr u32 RING_END = SHARED_BYTES - RESERVED_SHARED_BYTES;
 
 // Where the next chunk lies in the ring. The producer and the consumers see the same sizes in the same order, so each
 // works this out alone.
 struct RingCursor {
+  const u32 ring_bytes;  // the program's constant
   u32 chunks = 0;
   u32 offset = 0;
 
   DEVICE u8* place(u32 bytes) {
-    if (offset + bytes > RING_BYTES) offset = 0;
+    if (offset + bytes > ring_bytes) offset = 0;
     offset += bytes;
-    return shared_memory() + RING_OFFSET + offset - bytes;
+    return shared_memory() + (RING_END - ring_bytes) + offset - bytes;
   }
 };
 

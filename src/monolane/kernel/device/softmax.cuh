@@ -1,95 +1,18 @@
-// Softmax-weighted sums of values, made in pieces: by each warp, then over an SM's warps, then over the splits.
-// Scores are in base 2. A piece with nothing in it leaves every bit of the result unchanged.
+// Softmax-weighted sums of values, made in parts: online by each warp, then over an SM's warps, then over the splits.
+// Scores are in base 2, and a peak is the largest so far. A part with nothing in it leaves every bit of the result
+// unchanged.
 #pragma once
 
 #include "exchange.cuh"
 #include "pages.cuh"
+#include "projection.cuh"
 
 namespace monolane {
 
 constexpr float NO_PEAK = -1e30f;  // finite, so that the difference of two is not NaN
 
-// Where a run of a block's keys (half 0) or values lies, for a step of the product. The pass's own positions are not in
-// the copied page yet, so they come from `fresh`. So do those after them, which get no weight but could hold NaNs.
-DEVICE const u8* find_run(const u8* block, u32 start, Stretch stretch, int half, int step, int row, int run) {
-  constexpr int RUN_STRIDE = BLOCK_TOKENS * RUN_BYTES;
-  const bool is_fresh = start + row >= stretch.position;
-  const u32 column = min(start + row - stretch.position, stretch.count - 1);
-  const u8* first = is_fresh ? reinterpret_cast<const u8*>(&shared().attention.fresh[column][half][run])
-                             : block + (half * HEAD_RUNS + run) * RUN_STRIDE + row * RUN_BYTES;
-  return first + step * (2 * (is_fresh ? RUN_BYTES : RUN_STRIDE));
-}
-
-// One warp's running sums for eight queries. Keys and values are the tensor core's 16 rows, and queries its columns.
-class Mixture {
- public:
-  // Adds the block that starts at position `start`. The queries are those from `row` on in shared memory, and from
-  // `query` on in the stretch.
-  DEVICE void add(const Consumer& self, const u8* block, u32 start, const Reach& reach, int row, u32 query,
-                  float scale) {
-    const int lane = self.lane;
-    const u32* queries =
-        reinterpret_cast<const u32*>(shared().attention.queries[row + self.operand_lane() / 4]) + lane % 4;
-    Sums chains[2] = {};
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      const auto keys = [&](int row, int run) { return find_run(block, start, reach.stretch, 0, step, row, run); };
-      Half::accumulate(chains[step % 2], load_tile(lane, keys), {queries[8 * step], queries[8 * step + 4]});
-    }
-    float weights[LANE_SUMS];
-    UNROLL for (int i = 0; i < LANE_SUMS; ++i) {
-      const u32 own = reach.stretch.position + min((query + lane % 4 * 2 + i % 2) / GROUP, reach.stretch.count - 1);
-      const u32 age = own - (start + lane / 4 + i / 2 * 8);  // huge for a later position
-      weights[i] = age < reach.window ? (chains[0].at[i] + chains[1].at[i]) * scale : -INFINITE;
-    }
-    UNROLL for (int i = 0; i < 2; ++i) {
-      float peak = weights[i];
-      UNROLL for (int k = i + 2; k < LANE_SUMS; k += 2) peak = fmaxf(peak, weights[k]);
-      peak = fmaxf(peaks_[i], lanes_max<4, LANES>(peak));
-      const float fade = fast_exp2(peaks_[i] - peak);
-      peaks_[i] = peak;
-      UNROLL for (int k = i; k < LANE_SUMS; k += 2) weights[k] = fast_exp2(weights[k] - peak);
-      float total = weights[i];
-      UNROLL for (int k = i + 2; k < LANE_SUMS; k += 2) total += weights[k];
-      totals_[i] = fmaf(totals_[i], fade, total);
-      UNROLL for (Sums& sums : sums_) { UNROLL for (int k = i; k < LANE_SUMS; k += 2) sums.at[k] *= fade; }
-    }
-    Pack<u32, LANE_ROWS> pairs;
-    UNROLL for (int i = 0; i < LANE_ROWS; ++i) pairs.at[i] = Half::pack(weights[2 * i], weights[2 * i + 1]);
-    const Operand shares = to_operand(lane, pairs);
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      const auto values = [&](int row, int run) { return find_run(block, start, reach.stretch, 1, step, row, run); };
-      Half::accumulate(sums_[step], load_tile_transposed(lane, values), shares);
-    }
-  }
-
-  // Leaves the sums of `count` queries, from `first` on, for `merge_warps`.
-  DEVICE void store(const Consumer& self, u32 first, u32 count) const {
-    const float totals[2] = {lanes_sum<4, LANES>(totals_[0]), lanes_sum<4, LANES>(totals_[1])};
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const u32 slot = self.lane % 4 * 2 + i - first;
-      if (slot >= count) continue;
-      if (self.lane < 4) {
-        shared().attention.peaks[self.warp][slot] = peaks_[i];
-        shared().attention.totals[self.warp][slot] = totals[i];
-      }
-      UNROLL for (int step = 0; step < STEPS; ++step) {
-        UNROLL for (int row = 0; row < LANE_ROWS; ++row) {
-          shared().mixtures[self.warp][slot][16 * step + self.lane / 4 + 8 * row] = sums_[step].at[i + 2 * row];
-        }
-      }
-    }
-  }
-
- private:
-  static constexpr int STEPS = HEAD_DIM / STEP_COLUMNS;
-
-  Sums sums_[STEPS] = {};
-  float peaks_[2] = {NO_PEAK, NO_PEAK};
-  float totals_[2] = {};
-};
-
-// Two neighbouring dimensions of one query's mixture, not yet divided by the total.
-struct Piece {
+// Two neighbouring dimensions of one query's output, not yet divided by the total.
+struct Partial {
   float low;
   float high;
   float peak;
@@ -107,75 +30,187 @@ DEVICE float load_sink(const u8* weights, u32 head) {
   return OFFSET == ABSENT ? -INFINITE : load_value<OFFSET>(weights, head) * LOG2_E;
 }
 
-DEVICE Piece merge_warps(int slot, int dimension) {
-  Piece piece{0, 0, NO_PEAK, 0};
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) piece.peak = fmaxf(piece.peak, shared().attention.peaks[warp][slot]);
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-    const float fade = fast_exp2(shared().attention.peaks[warp][slot] - piece.peak);
-    piece.low = fmaf(fade, shared().mixtures[warp][slot][dimension], piece.low);
-    piece.high = fmaf(fade, shared().mixtures[warp][slot][dimension + 1], piece.high);
-    piece.total = fmaf(fade, shared().attention.totals[warp][slot], piece.total);
+template <AttentionShape A>
+struct Softmax {
+  using Range = KvRange<A>;
+  static constexpr int GROUP = Range::GROUP;
+  static constexpr int SPLITS = Range::SPLITS;
+  static constexpr int HEAD_VECS = A.head_dim / 8;
+  // The queries whose sums the warps merge at a time. More would take shared memory from the ring.
+  static constexpr int MERGED_QUERIES = A.head_dim <= 64    ? 8
+                                        : A.head_dim <= 128 ? (GROUP > 4 && !SMALL_SHARED ? 8 : 4)
+                                                            : (SMALL_SHARED ? 2 : 4);
+
+  struct Scratch {
+    union {
+      Products products;
+      float outputs[WARPS][MERGED_QUERIES][A.head_dim + 4];
+    };
+    Vec queries[Range::TILE_QUERIES][HEAD_VECS + 1];  // the spare vec spreads the rows over the banks
+    Vec fresh[COLUMNS][2][HEAD_VECS];                 // the keys and values of a span
+    Vec gates[A.gated ? Range::TILE_QUERIES : 1][HEAD_VECS];
+    float peaks[WARPS][MERGED_QUERIES];
+    float totals[WARPS][MERGED_QUERIES];
+  };
+
+  struct Mail : CommonMail {
+    VectorBox<A.heads * A.head_dim> attended;
+    alignas(128) u64 qkv[COLUMNS][((A.gated ? 2 : 1) * A.heads + 2 * A.kv_heads) * A.head_dim / 2];
+    alignas(128) u64 partials[COLUMNS][A.heads][SPLITS][A.head_dim + 4];  // FP32: an output, its peak and its total
+  };
+
+  // Where a vec of a block's keys (half 0) or values lies, for a step of the product. The pass's own positions are not
+  // in the copied page yet, so they come from `fresh`. So do those after them, which get no weight but could hold NaNs.
+  static DEVICE const u8* find_vec(const u8* block, u32 start, Span span, int half, int step, int row, int vec) {
+    constexpr int VEC_STRIDE = BLOCK_TOKENS * VEC_BYTES;
+    const bool is_fresh = start + row >= span.position;
+    const u32 column = min(start + row - span.position, span.count - 1);
+    const u8* first = is_fresh ? reinterpret_cast<const u8*>(&scratch<Scratch>().fresh[column][half][vec])
+                               : block + (half * HEAD_VECS + vec) * VEC_STRIDE + row * VEC_BYTES;
+    return first + step * (2 * (is_fresh ? VEC_BYTES : VEC_STRIDE));
   }
-  return piece;
-}
 
-DEVICE void send_partial(Consumer& self, int column, int head, int split, int dimension, Piece piece) {
-  u64* words = self.mail().partials[column][head][split];
-  send(words + dimension, as_bits(piece.low), self.round);
-  send(words + dimension + 1, as_bits(piece.high), self.round);
-  if (dimension > 0) return;
-  send(words + HEAD_DIM, as_bits(piece.peak), self.round);
-  send(words + HEAD_DIM + 1, as_bits(piece.total), self.round);
-}
-
-// All warps of the GPU share this. A team of lanes takes four dimensions of one query, with a lane for each split.
-template <int WIDTH, long long SINKS>
-DEVICE void merge_splits(Consumer& self, const u8* weights, u32 window) {
-  constexpr int TEAM = smaller(next_power_of_two(SPLITS), LANES);
-  constexpr int TURNS = ceil_div(SPLITS, TEAM);
-  constexpr int WARP_VALUES = 4 * LANES / TEAM;
-  constexpr u32 VALUES = HEADS * HEAD_DIM;
-  Mail& mail = self.mail();
-  ROLLED for (u32 first = WARP_VALUES * (self.warp * SMS + sm_index()); first < WIDTH * VALUES;
-              first += WARP_VALUES * WARPS * SMS) {
-    const u32 column = (first + self.lane / TEAM * 4) / VALUES;
-    const u32 index = (first + self.lane / TEAM * 4) % VALUES;
-    const Column owner = column_at<WIDTH>(self.launch, column % WIDTH);
-    const Reach reach = reach_of<WIDTH>(owner.job, window);
-    const bool wanted = column < WIDTH && owner.live && reach.is_split();
-    if (!any_lane(wanted)) continue;
-
-    const float sink = load_sink<SINKS>(weights, index / HEAD_DIM);
-    const auto split_at = [&](int turn) { return turn * TEAM + self.lane % TEAM; };
-    bool present[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) present[turn] =
-        wanted && split_at(turn) < SPLITS && reach.has(split_at(turn));
-    Pack<u32, 2> words[3 * TURNS];  // for each turn: two pairs of dimensions, then the peak and the total
-    receive(Wait::PARTIALS, self.round, words, [&](int i) {
-      const u64* partial = mail.partials[column % WIDTH][index / HEAD_DIM][0] + split_at(i / 3) * (HEAD_DIM + 4);
-      return Poll{present[i / 3], partial + (i % 3 == 2 ? HEAD_DIM : index % HEAD_DIM + i % 3 * 2)};
-    });
-    self.mark_wait(Phase::MERGE);
-
-    float peak = NO_PEAK;
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      if (present[turn]) peak = fmaxf(peak, as_float(words[3 * turn + 2].at[0]));
+  // One warp's running sums for eight queries. Keys and values are the tensor core's 16 rows, and queries its columns.
+  class OnlineSoftmax {
+   public:
+    // Adds the block that starts at position `start`. The queries are those from `row` on in shared memory, and from
+    // `query` on in the span.
+    DEVICE void add(const Consumer& self, const u8* block, u32 start, const Range& range, int row, u32 query,
+                    float scale) {
+      const int lane = self.lane;
+      const u32* queries =
+          reinterpret_cast<const u32*>(scratch<Scratch>().queries[row + self.operand_lane() / 4]) + lane % 4;
+      Sums chains[2] = {};
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        const auto keys = [&](int row, int vec) { return find_vec(block, start, range.span, 0, step, row, vec); };
+        Half::accumulate(chains[step % 2], load_tile(lane, keys), {queries[8 * step], queries[8 * step + 4]});
+      }
+      float weights[LANE_SUMS];
+      UNROLL for (int i = 0; i < LANE_SUMS; ++i) {
+        const u32 own = range.span.position + min((query + lane % 4 * 2 + i % 2) / GROUP, range.span.count - 1);
+        const u32 age = own - (start + lane / 4 + i / 2 * 8);  // huge for a later position
+        weights[i] = age < range.window ? (chains[0].at[i] + chains[1].at[i]) * scale : -INFINITE;
+      }
+      UNROLL for (int i = 0; i < 2; ++i) {
+        float peak = weights[i];
+        UNROLL for (int k = i + 2; k < LANE_SUMS; k += 2) peak = fmaxf(peak, weights[k]);
+        peak = fmaxf(peaks_[i], lanes_max<4, LANES>(peak));
+        const float fade = fast_exp2(peaks_[i] - peak);
+        peaks_[i] = peak;
+        UNROLL for (int k = i; k < LANE_SUMS; k += 2) weights[k] = fast_exp2(weights[k] - peak);
+        float total = weights[i];
+        UNROLL for (int k = i + 2; k < LANE_SUMS; k += 2) total += weights[k];
+        totals_[i] = fmaf(totals_[i], fade, total);
+        UNROLL for (Sums& sums : sums_) { UNROLL for (int k = i; k < LANE_SUMS; k += 2) sums.at[k] *= fade; }
+      }
+      Pack<u32, LANE_ROWS> pairs;
+      UNROLL for (int i = 0; i < LANE_ROWS; ++i) pairs.at[i] = Half::pack(weights[2 * i], weights[2 * i + 1]);
+      const Operand shares = to_operand(lane, pairs);
+      UNROLL for (int step = 0; step < STEPS; ++step) {
+        const auto values = [&](int row, int vec) { return find_vec(block, start, range.span, 1, step, row, vec); };
+        Half::accumulate(sums_[step], load_tile_transposed(lane, values), shares);
+      }
     }
-    peak = lanes_max<1, TEAM>(peak);
-    float sums[4] = {};
-    float total = 0;
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      const float fade = present[turn] ? fast_exp2(as_float(words[3 * turn + 2].at[0]) - peak) : 0;
-      total = fmaf(fade, as_float(words[3 * turn + 2].at[1]), total);
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] = fmaf(fade, as_float(words[3 * turn + i / 2].at[i % 2]), sums[i]);
+
+    // Leaves the sums of `count` queries, from `first` on, for `merge_warps`.
+    DEVICE void store(const Consumer& self, u32 first, u32 count) const {
+      const float totals[2] = {lanes_sum<4, LANES>(totals_[0]), lanes_sum<4, LANES>(totals_[1])};
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const u32 slot = self.lane % 4 * 2 + i - first;
+        if (slot >= count) continue;
+        if (self.lane < 4) {
+          scratch<Scratch>().peaks[self.warp][slot] = peaks_[i];
+          scratch<Scratch>().totals[self.warp][slot] = totals[i];
+        }
+        UNROLL for (int step = 0; step < STEPS; ++step) {
+          UNROLL for (int row = 0; row < LANE_ROWS; ++row) {
+            scratch<Scratch>().outputs[self.warp][slot][16 * step + self.lane / 4 + 8 * row] =
+                sums_[step].at[i + 2 * row];
+          }
+        }
+      }
     }
-    total = lanes_sum<1, TEAM>(total);
-    UNROLL for (float& sum : sums) sum = lanes_sum<1, TEAM>(sum);
-    const int member = self.lane % TEAM;
-    const Piece piece = {member == 0 ? sums[0] : sums[2], member == 0 ? sums[1] : sums[3], peak, total};
-    if (wanted && member < 2) send<WIDTH>(mail.mixed, column, index + 2 * member, piece.normalised(sink), self.round);
-    self.mark_work(Phase::MERGE);
+
+   private:
+    static constexpr int STEPS = A.head_dim / STEP_COLUMNS;
+
+    Sums sums_[STEPS] = {};
+    float peaks_[2] = {NO_PEAK, NO_PEAK};
+    float totals_[2] = {};
+  };
+
+  static DEVICE Partial merge_warps(int slot, int dimension) {
+    Partial partial{0, 0, NO_PEAK, 0};
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) partial.peak =
+        fmaxf(partial.peak, scratch<Scratch>().peaks[warp][slot]);
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+      const float fade = fast_exp2(scratch<Scratch>().peaks[warp][slot] - partial.peak);
+      partial.low = fmaf(fade, scratch<Scratch>().outputs[warp][slot][dimension], partial.low);
+      partial.high = fmaf(fade, scratch<Scratch>().outputs[warp][slot][dimension + 1], partial.high);
+      partial.total = fmaf(fade, scratch<Scratch>().totals[warp][slot], partial.total);
+    }
+    return partial;
   }
-}
+
+  static DEVICE void send_partial(Consumer& self, int column, int head, int split, int dimension, Partial partial) {
+    u64* words = self.mail<Mail>().partials[column][head][split];
+    send(words + dimension, as_bits(partial.low), self.round);
+    send(words + dimension + 1, as_bits(partial.high), self.round);
+    if (dimension > 0) return;
+    send(words + A.head_dim, as_bits(partial.peak), self.round);
+    send(words + A.head_dim + 1, as_bits(partial.total), self.round);
+  }
+
+  // All warps of the GPU share this. A team of lanes takes four dimensions of one query, with a lane for each split.
+  template <int WIDTH, long long SINKS>
+  static DEVICE void merge_splits(Consumer& self, const u8* weights, u32 window) {
+    constexpr int TEAM = smaller(next_power_of_two(SPLITS), LANES);
+    constexpr int TURNS = ceil_div(SPLITS, TEAM);
+    constexpr int WARP_VALUES = 4 * LANES / TEAM;
+    constexpr u32 VALUES = A.heads * A.head_dim;
+    Mail& mail = self.mail<Mail>();
+    ROLLED for (u32 first = WARP_VALUES * (self.warp * SMS + sm_index()); first < WIDTH * VALUES;
+                first += WARP_VALUES * WARPS * SMS) {
+      const u32 column = (first + self.lane / TEAM * 4) / VALUES;
+      const u32 index = (first + self.lane / TEAM * 4) % VALUES;
+      const Column owner = column_at<WIDTH>(self.launch, column % WIDTH);
+      const Range range = Range::template of<WIDTH>(owner.job, window);
+      const bool wanted = column < WIDTH && owner.live && range.is_split();
+      if (!any_lane(wanted)) continue;
+
+      const float sink = load_sink<SINKS>(weights, index / A.head_dim);
+      const auto split_at = [&](int turn) { return turn * TEAM + self.lane % TEAM; };
+      bool present[TURNS];
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) present[turn] =
+          wanted && split_at(turn) < SPLITS && range.has(split_at(turn));
+      Pack<u32, 2> words[3 * TURNS];  // for each turn: two pairs of dimensions, then the peak and the total
+      receive(Wait::PARTIALS, self.round, words, [&](int i) {
+        const u64* sent = mail.partials[column % WIDTH][index / A.head_dim][0] + split_at(i / 3) * (A.head_dim + 4);
+        return Poll{present[i / 3], sent + (i % 3 == 2 ? A.head_dim : index % A.head_dim + i % 3 * 2)};
+      });
+      self.mark_wait(Phase::MERGE);
+
+      float peak = NO_PEAK;
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        if (present[turn]) peak = fmaxf(peak, as_float(words[3 * turn + 2].at[0]));
+      }
+      peak = lanes_max<1, TEAM>(peak);
+      float sums[4] = {};
+      float total = 0;
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+        const float fade = present[turn] ? fast_exp2(as_float(words[3 * turn + 2].at[0]) - peak) : 0;
+        total = fmaf(fade, as_float(words[3 * turn + 2].at[1]), total);
+        UNROLL for (int i = 0; i < 4; ++i) sums[i] = fmaf(fade, as_float(words[3 * turn + i / 2].at[i % 2]), sums[i]);
+      }
+      total = lanes_sum<1, TEAM>(total);
+      UNROLL for (float& sum : sums) sum = lanes_sum<1, TEAM>(sum);
+      const int member = self.lane % TEAM;
+      const Partial partial = {member == 0 ? sums[0] : sums[2], member == 0 ? sums[1] : sums[3], peak, total};
+      if (wanted && member < 2)
+        send<WIDTH>(mail.attended, column, index + 2 * member, partial.normalised(sink), self.round);
+      self.mark_work(Phase::MERGE);
+    }
+  }
+};
 
 }  // namespace monolane

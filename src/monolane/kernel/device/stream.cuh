@@ -4,7 +4,8 @@
 // Each block lists its chunks once, in a `stream` function. The producer walks that list to copy them, and at the end
 // the drain walks it to throw away what was copied for a pass that never came. Both have:
 //   chunk_in_parts(bytes, parts)   the next chunk
-//   begin_cache()                  before a layer's pages or state; false if the kernel is leaving
+//   await_pass()                   before whatever depends on the pass's tokens; false if the kernel is leaving
+//   require_room<BYTES>()          fails to compile if the ring is too small for such a chunk
 // The generated source includes stream_bulk.cuh or stream_plain.cuh, whichever has the card's Producer.
 #pragma once
 
@@ -35,11 +36,10 @@ class RingWriter {
  public:
   static constexpr bool COPIES = true;
   const Launch& launch;
-  int cache_layer = 0;
-  int state_layer = 0;
+  MemoryCursor memory;
   bool urgent = false;  // everything waits for the next chunks, and no exchange would wait behind them
 
-  DEVICE explicit RingWriter(const Launch& launch) : launch(launch) {}
+  DEVICE RingWriter(const Launch& launch, u32 ring_bytes) : launch(launch), cursor_{ring_bytes} {}
 
   // The one place where the stream must wait for the arithmetic: only the router knows which experts come next.
   DEVICE void await_routes() {
@@ -51,12 +51,12 @@ class RingWriter {
   DEVICE u8* place(u32 bytes) {
     const u32 before = cursor_.offset;
     u8* to = cursor_.place(bytes);
-    used_ += cursor_.offset == before + bytes ? bytes : RING_BYTES - before + bytes;
+    used_ += cursor_.offset == before + bytes ? bytes : cursor_.ring_bytes - before + bytes;
     return to;
   }
 
   // Whether the chunk that was placed last would overwrite one that may still be in use.
-  DEVICE bool is_full() const { return used_ - freed_ > RING_BYTES; }
+  DEVICE bool is_full() const { return used_ - freed_ > cursor_.ring_bytes; }
 
   DEVICE void await_release() {
     RingState& ring = shared().ring;
@@ -65,14 +65,15 @@ class RingWriter {
   }
 
   // The first weights of a pass are copied while the last one's tokens are still being chosen. Only pages need to wait.
-  DEVICE void await_pass() const {
+  DEVICE void await_announcement() {
     wait_until(Wait::NEXT_PASS, [&] { return barrier_passed(shared().pass.announced, passes_ % 2); });
+    announced_ = true;
   }
 
   DEVICE void start_over() {
     ++passes_;
-    cache_layer = state_layer = 0;
-    urgent = false;
+    memory = {};
+    urgent = announced_ = false;
   }
 
   RingCursor cursor_;
@@ -81,6 +82,7 @@ class RingWriter {
   u32 freed_ = 0;
   u32 passes_ = 0;
   u32 routings_ = 0;
+  bool announced_ = false;  // this pass
 };
 
 template <class Reader>
@@ -99,7 +101,10 @@ struct Drain {
     release_chunk(self);
   }
 
-  DEVICE bool begin_cache() const { return false; }
+  DEVICE bool await_pass() const { return false; }
+
+  template <u32 BYTES>
+  static DEVICE void require_room() {}
 };
 
 }  // namespace monolane

@@ -34,9 +34,9 @@ class Producer : public RingWriter {
     shared().ring.chunk_end[slot] = used_;
   }
 
-  DEVICE bool begin_cache() {
-    if (cache_layer + state_layer > 0) return true;
-    await_pass();
+  DEVICE bool await_pass() {
+    if (announced_) return true;
+    await_announcement();
     fence_before_copies();  // the last pass's keys, values and state, which this SM's consumers stored
     return !shared().pass.leaves();
   }

@@ -33,9 +33,9 @@ class Producer : public RingWriter {
   }
 
   // What this SM's consumers stored before they announced the pass, its own plain loads see.
-  DEVICE bool begin_cache() {
-    if (cache_layer + state_layer > 0) return true;
-    await_pass();
+  DEVICE bool await_pass() {
+    if (announced_) return true;
+    await_announcement();
     return !shared().pass.leaves();
   }
 
@@ -47,18 +47,18 @@ class Producer : public RingWriter {
 
  private:
   static constexpr int LOADS = 17;  // of each lane at a time: just over 16 KB for a wave, or half that for a warp
-  static constexpr u32 LOAD_BYTES = LANES * RUN_BYTES;
+  static constexpr u32 LOAD_BYTES = LANES * VEC_BYTES;
 
   DEVICE void copy(u8* to, const u8* from, u32 bytes) {
     ROLLED for (u32 first = 0; first < bytes; first += LOADS * LOAD_BYTES) {
-      const u32 mine = first + opaque(memory_lane()) * RUN_BYTES;
-      Run runs[LOADS] = {};
+      const u32 mine = first + opaque(memory_lane()) * VEC_BYTES;
+      Vec vecs[LOADS] = {};
       UNROLL for (int i = 0; i < LOADS; ++i) {
-        if (mine + i * LOAD_BYTES < bytes) runs[i] = load_once(from + mine + i * LOAD_BYTES);
+        if (mine + i * LOAD_BYTES < bytes) vecs[i] = load_once(from + mine + i * LOAD_BYTES);
       }
       while (is_full() && released_ != cursor_.chunks) await_release();
       UNROLL for (int i = 0; i < LOADS; ++i) {
-        if (mine + i * LOAD_BYTES < bytes) *reinterpret_cast<Run*>(to + mine + i * LOAD_BYTES) = runs[i];
+        if (mine + i * LOAD_BYTES < bytes) *reinterpret_cast<Vec*>(to + mine + i * LOAD_BYTES) = vecs[i];
       }
     }
   }

@@ -41,13 +41,13 @@ DEVICE void advance(Consumer& self, Column column, u32 kept) {
   }
   if (self.lane != 0) return;
   pass.tokens[self.warp] = choices[kept - 1].token;
-  pass.stretches[column.job] = {position, 1 + drafts};
+  pass.spans[column.job] = {position, 1 + drafts};
   pass.leave[column.job] = leave;
 }
 
 DEVICE void turn_over(Consumer& self) {
   const Column column = column_at<COLUMNS>(self.launch, self.warp);
-  const u32 count = shared().pass.stretches[column.job].count;
+  const u32 count = shared().pass.spans[column.job].count;
   sync_consumers();  // the candidates are all there
   if (column.live) {
     const Choice choice = choose(self, column);

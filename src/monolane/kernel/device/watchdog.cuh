@@ -5,11 +5,13 @@
 
 namespace monolane {
 
-// Says which SM this is and what each warp last waited for, four bits a warp, and ends the launch.
+// Says what each warp of this SM last waited for, and ends the launch. The top bit marks the report.
 DEVICE void report_stuck(const Launch& launch) {
-  u64 waits = 0;
-  for (int warp = 0; warp < THREADS / LANES; ++warp) waits |= u64(peek_shared(&shared().waits[warp])) << 4 * warp;
-  poke_system(launch.signals + STUCK_SIGNAL, u64(block_index()) << 48 | waits);
+  static_assert(THREADS / LANES * WAIT_BITS < 64);
+  u64 waits = 1ull << 63;
+  for (int warp = 0; warp < THREADS / LANES; ++warp)
+    waits |= u64(peek_shared(&shared().waits[warp])) << WAIT_BITS * warp;
+  poke_system(launch.signal(Signal::STUCK) + block_index(), waits);
   trap();
 }
 
@@ -21,8 +23,8 @@ DEVICE void keep_watch(const Launch& launch) {
   u64 deadline_ns = clock_ns() + launch.timeout_ns;
   wait_until(Wait::NOTHING, [&] {
     sleep_ns(ROUND_NS);
-    if (block_index() == 0) poke_shared(&s.asked, u32(peek_system(launch.signals + STOP_SIGNAL)));
-    if (RANKS > 1 && block_index() == 0 && peek_system(launch.signals + ABORT_SIGNAL)) trap();
+    if (block_index() == 0) poke_shared(&s.asked, u32(peek_system(launch.signal(Signal::STOP))));
+    if (RANKS > 1 && block_index() == 0 && peek_system(launch.signal(Signal::ABORT))) trap();
     if (const u32 latest = peek_shared(&s.pass.number); latest != pass) {
       pass = latest;
       deadline_ns = clock_ns() + launch.timeout_ns;

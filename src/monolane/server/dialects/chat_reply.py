@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from monolane.backends.protocol import Token
+from monolane.jobs import Token
 from monolane.llm.events import CallArguments, CallStarted, Event, Finished, Reasoning, Started, Text, Tokens
 from monolane.server.dialects.choices import ChoicesBody, ChoicesReply
 from monolane.server.dialects.logprobs import Speller, spooled

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from monolane.backends.protocol import Token
+from monolane.jobs import Token
 from monolane.llm.events import Event, Finished, Started, Text, Tokens
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Completion

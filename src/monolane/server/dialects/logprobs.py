@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
-from monolane.backends.protocol import Token
 from monolane.errors import RequestError
+from monolane.jobs import Token
 from monolane.llm.pipeline import Pipeline
 from monolane.server.dialects.protocol import Json
 from monolane.server.spool import Spool, SpooledList

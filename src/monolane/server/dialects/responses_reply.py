@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from monolane.backends.protocol import Token
+from monolane.jobs import Token
 from monolane.llm.events import Event, Finished, Tokens
 from monolane.server.dialects.logprobs import Speller, spooled
 from monolane.server.dialects.parts import Outline, Part

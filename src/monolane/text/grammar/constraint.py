@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from monolane.backends.protocol import Mask
 from monolane.errors import MonolaneError, RequestError
+from monolane.jobs import Mask
 from monolane.text.grammar.worker import HEADER_BYTES, TOKEN, TOO_COMPLEX, Order, Status
 
 

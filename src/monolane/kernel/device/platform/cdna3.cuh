@@ -13,6 +13,7 @@ constexpr int LANES = 64;
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 // The argument is read where the launch put it. Taken by its name, it would be copied to scratch memory.
+#define OFFSET_OF __builtin_offsetof
 #define KERNEL(Arguments, threads, body)                                                       \
   extern "C" __global__ void __launch_bounds__(threads) entry(const Arguments) {               \
     body(*static_cast<const Arguments*>((const void*)__builtin_amdgcn_kernarg_segment_ptr())); \
@@ -124,8 +125,8 @@ DEVICE T load_constant(const void* address) {
   return *static_cast<const T*>(address);
 }
 
-DEVICE Run load_once(const void* address) {
-  return __builtin_bit_cast(Run, __builtin_nontemporal_load((Global<const Vector<u32, 4>>*)address));
+DEVICE Vec load_once(const void* address) {
+  return __builtin_bit_cast(Vec, __builtin_nontemporal_load((Global<const Vector<u32, 4>>*)address));
 }
 
 DEVICE void prefetch_to_l1(const void* line) {}  // it has no such instruction

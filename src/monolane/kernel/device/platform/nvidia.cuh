@@ -10,6 +10,7 @@ constexpr int LANES = 32;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)  // NVRTC has no offsetof
 #define KERNEL(Arguments, threads, body) \
   extern "C" __global__ void __launch_bounds__(threads, 1) entry(const __grid_constant__ Arguments a) { body(a); }
 
@@ -148,13 +149,13 @@ DEVICE T load_constant(const void* address) {
 }
 
 // Memory that is read once, so the caches are told to drop it first.
-DEVICE Run load_once(const void* address) {
-  Run run;
+DEVICE Vec load_once(const void* address) {
+  Vec vec;
   asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(run.at[0]), "=r"(run.at[1]), "=r"(run.at[2]), "=r"(run.at[3])
+               : "=r"(vec.at[0]), "=r"(vec.at[1]), "=r"(vec.at[2]), "=r"(vec.at[3])
                : "l"(address)
                : "memory");
-  return run;
+  return vec;
 }
 
 // Barriers in shared memory and, from Hopper on, the bulk copies that complete on them
@@ -218,11 +219,11 @@ DEVICE void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 
 
 // Tensor cores
 
-// Reads a tile from shared memory. `runs(row, 0)` is the address of a row's first 8 values, and `runs(row, 1)` of the
+// Reads a tile from shared memory. `vecs(row, 0)` is the address of a row's first 8 values, and `vecs(row, 1)` of the
 // rest.
-template <class Runs>
-DEVICE Tile load_tile(int lane, Runs runs) {
-  const void* row = runs(lane % 16, lane / 16);
+template <class Vecs>
+DEVICE Tile load_tile(int lane, Vecs vecs) {
+  const void* row = vecs(lane % 16, lane / 16);
   Tile tile;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(tile.at[0]), "=r"(tile.at[1]), "=r"(tile.at[2]), "=r"(tile.at[3])
@@ -231,9 +232,9 @@ DEVICE Tile load_tile(int lane, Runs runs) {
   return tile;
 }
 
-template <class Runs>
-DEVICE Tile load_tile_transposed(int lane, Runs runs) {
-  const void* row = runs(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+template <class Vecs>
+DEVICE Tile load_tile_transposed(int lane, Vecs vecs) {
+  const void* row = vecs(lane % 8 + lane / 16 * 8, lane / 8 % 2);
   Tile tile;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(tile.at[0]), "=r"(tile.at[1]), "=r"(tile.at[2]), "=r"(tile.at[3])

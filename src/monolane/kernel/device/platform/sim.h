@@ -9,6 +9,7 @@
 #define DEVICE inline
 #define UNROLL
 #define ROLLED
+#define OFFSET_OF __builtin_offsetof
 #define KERNEL(Arguments, threads, body)                                                                            \
   extern "C" __attribute__((visibility("default"))) int entry(const Arguments* a, int sms, int shared_bytes,        \
                                                               monolane::u64 seed, int* activities) {                \
@@ -111,7 +112,7 @@ T load_constant(const void* address) {
   return *static_cast<const T*>(address);
 }
 
-inline Run load_once(const void* address) { return *static_cast<const Run*>(address); }
+inline Vec load_once(const void* address) { return *static_cast<const Vec*>(address); }
 inline void prefetch_to_l1(const void* line) {}
 
 // Numbers. The C++ headers that declare these would add a second to every build.

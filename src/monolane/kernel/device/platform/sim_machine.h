@@ -59,7 +59,7 @@ class Machine {
         arguments_(arguments),
         warps_(sms * warps_per_sm_),
         barrier_arrivals_(2 * sms),
-        shared_(sms * shared_bytes / 16, Run{~0u, ~0u, ~0u, ~0u}),  // NaN in every float type
+        shared_(sms * shared_bytes / 16, Vec{~0u, ~0u, ~0u, ~0u}),  // NaN in every float type
         stacks_(new u8[sms * threads * STACK_BYTES]),
         calendar_(MAX_DELAY * warps_.size() + 2),
         last_due_(1 << ADDRESS_BITS) {
@@ -197,7 +197,7 @@ class Machine {
   const void* const arguments_;
   std::vector<Warp> warps_;
   std::vector<int> barrier_arrivals_;
-  std::vector<Run> shared_;
+  std::vector<Vec> shared_;
   u8* const stacks_;
   std::vector<std::vector<Effect>> calendar_;  // by the tick at which they land
   std::vector<u64> last_due_;

@@ -92,19 +92,19 @@ inline void bulk_copy(void* to, const void* from, u32 bytes, Barrier& landed) {
 
 // Tensor cores. A lane reads its own part of a tile, which spares the warp a meeting that the kernel never counts on.
 
-template <class Runs>
-Tile load_tile(int lane, Runs runs) {
+template <class Vecs>
+Tile load_tile(int lane, Vecs vecs) {
   Tile tile;
-  for (int i = 0; i < 4; ++i) tile.at[i] = reinterpret_cast<const u32*>(runs(lane / 4 + i % 2 * 8, i / 2))[lane % 4];
+  for (int i = 0; i < 4; ++i) tile.at[i] = reinterpret_cast<const u32*>(vecs(lane / 4 + i % 2 * 8, i / 2))[lane % 4];
   return tile;
 }
 
-template <class Runs>
-Tile load_tile_transposed(int lane, Runs runs) {
+template <class Vecs>
+Tile load_tile_transposed(int lane, Vecs vecs) {
   Tile tile = {};
   for (int i = 0; i < 8; ++i) {
-    const auto* run = reinterpret_cast<const u16*>(runs(lane % 4 * 2 + i % 2 + i / 4 * 8, i / 2 % 2));
-    tile.at[i / 2] |= u32(run[lane / 4]) << i % 2 * 16;
+    const auto* vec = reinterpret_cast<const u16*>(vecs(lane % 4 * 2 + i % 2 + i / 4 * 8, i / 2 % 2));
+    tile.at[i / 2] |= u32(vec[lane / 4]) << i % 2 * 16;
   }
   return tile;
 }

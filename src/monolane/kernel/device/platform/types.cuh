@@ -26,6 +26,6 @@ constexpr int OPERAND_LANES = 32;
 using Tile = Pack<u32, 2 * LANE_ROWS>;
 using Operand = Pack<u32, 2>;
 using Sums = Pack<float, LANE_SUMS>;
-using Run = Pack<u32, 4>;  // 16 bytes
+using Vec = Pack<u32, 4>;  // 16 bytes: the widest load or store, and one row of what a matrix load fetches
 
 }  // namespace monolane

@@ -71,15 +71,15 @@ DEVICE void sync_first() {
 
 // Matrix cores
 
-template <class Runs>
-DEVICE Tile load_tile(int lane, Runs runs) {
-  const auto pair = [&](int run) { return reinterpret_cast<const u32*>(runs(lane / 4, run))[lane % 4]; };
+template <class Vecs>
+DEVICE Tile load_tile(int lane, Vecs vecs) {
+  const auto pair = [&](int vec) { return reinterpret_cast<const u32*>(vecs(lane / 4, vec))[lane % 4]; };
   return {pair(0), pair(1)};
 }
 
-template <class Runs>
-DEVICE Tile load_tile_transposed(int lane, Runs runs) {
-  const auto value = [&](int row) -> u32 { return reinterpret_cast<const u16*>(runs(row, lane / 32))[lane / 4 % 8]; };
+template <class Vecs>
+DEVICE Tile load_tile_transposed(int lane, Vecs vecs) {
+  const auto value = [&](int row) -> u32 { return reinterpret_cast<const u16*>(vecs(row, lane / 32))[lane / 4 % 8]; };
   const auto pair = [&](int row) { return value(row) | value(row + 1) << 16; };
   return {pair(lane % 4 * 2), pair(lane % 4 * 2 + 8)};
 }

@@ -1,9 +1,0 @@
-"""A follower that the leader has started. Its arguments are the descriptor of its line, and the leader's pid."""
-
-import sys
-from multiprocessing.connection import Connection
-
-from monolane.backends.ranks.follower import follow
-
-if __name__ == "__main__":
-    follow(Connection(int(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,99 @@
+"""What every kind of block says of itself. Nothing else asks which kind a block is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol, Self
+
+from torch import Tensor
+
+from monolane.blocks.residual import Residual
+from monolane.blocks.rope import Rope
+from monolane.memory.kinds import Memory, Paged, Span
+from monolane.weights.cuts import Cuts
+from monolane.weights.parameters import Parameter, Weights
+
+Fields = Mapping[str, "int | float | str | Fields | None"]
+"""A C++ struct's fields, in their order. Text is C++ as it stands, and None leaves a field its default."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Work in the kernel that cannot start before the phase ahead of it has ended on every SM."""
+
+    reads: tuple[str, ...] = ()  # parameters, the same at every position. Those that no phase names go with the first
+    memory_values: int = 0  # of the block's memory, that it reads or writes
+    parts: int = 1  # so many matrices like the first that it reads stand side by side, each with an input of its own
+    per_token: bool = False  # the tokens of a pass do not share what it reads
+    routed: bool = False  # its addresses depend on its input, so nothing of it can be fetched ahead
+    urgent: bool = False  # everything waits for it, so it is streamed at the full pace
+    recurrent: bool = False  # it runs on one SM for each head, while all others wait
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens on their way through the PyTorch forward, which are consecutive ones of one sequence."""
+
+    tokens: Tensor
+    spans: Mapping[Paged, Span]
+    rope_tables: Mapping[Rope, Tensor]
+    choices: Tensor | None = None  # [token, choice], if the block's choices are to be recorded
+
+
+class Layout(Protocol):
+    """Where the kernel finds what belongs to one block."""
+
+    def offset(self, role: str) -> int | None:
+        """Of a parameter, in bytes from the block's weights. None if the block does not have it."""
+
+    def projection(self, role: str, eps: float | None = None) -> Fields:
+        """A matrix as a `Projection`, with the bias `role_bias` if there is one. With `eps`, `norm` goes before it."""
+
+    def rope(self, rope: Rope) -> int:
+        """The index of its table in `Launch::ropes`."""
+
+
+class Block(ABC):
+    """A frozen dataclass that reads the residual and adds to it.
+
+    A class `Name` has a C++ template `Name<NameSpec>` in its header; decode.cuh says what that must have.
+    """
+
+    header: ClassVar[str | Path]  # a name under kernel/device, or the path of a file outside the package
+
+    @abstractmethod
+    def parameters(self) -> Mapping[str, Parameter]:
+        """By their roles."""
+
+    def memory(self) -> Memory | None:
+        """What it remembers of a sequence."""
+        return None
+
+    def ropes(self) -> Sequence[Rope]:
+        """Those whose tables it reads."""
+        return ()
+
+    def choices(self) -> int:
+        """How many discrete choices it makes for a token. The check judges those apart from the arithmetic."""
+        return 0
+
+    @abstractmethod
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        """The block of each of `count` shards, whose outputs sum to this one's. A width is padded to `multiple`."""
+
+    @abstractmethod
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
+        """What it adds to the residual. `memory` is its layer of the pages, or its state to advance in place."""
+
+    def remember(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> None:
+        """As much of `forward` as writes to the memory. A prefill ends with this."""
+        self.forward(weights, residual, batch, memory)
+
+    @abstractmethod
+    def phases(self, position: int) -> Sequence[Phase]:
+        """Those of the token at this position. MBU, the pace and `estimate` all follow from them."""
+
+    @abstractmethod
+    def spec(self, layout: Layout) -> Fields:
+        """The fields of its C++ Spec, after the `BlockSpec` that comes first in all."""

@@ -1,0 +1,252 @@
+// Gated DeltaNet: attention replaced by a matrix of state for each value head.
+//
+// A sequence has two slots of state. A pass reads the one of its position's parity and writes the other, so it can be
+// run again. Like a page of the cache, each part of the state is read back only by the SM that wrote it. A span has
+// one column here: these models go without drafts, whose state would have to be undone.
+#pragma once
+
+#include "residual.cuh"
+
+namespace monolane {
+
+struct DeltaNetSpec {
+  BlockSpec block;
+  Projection qkvz;  // all queries, all keys, all values, all output gates
+  Projection ba;    // for each head how strongly it writes, then for each how fast it forgets
+  Projection out;
+  long long conv;  // [channel][tap]
+  long long a_log;
+  long long dt_bias;
+  long long out_norm;
+  int key_heads;
+  int value_heads;
+  int key_dim;
+  int value_dim;
+  int taps;
+};
+
+template <DeltaNetSpec S>
+class DeltaNet {
+  using Four = Pack<float, 4>;
+  static constexpr int STATE_LANES = 32;  // that hold four columns each of a head's state. Any others repeat their work
+
+  // One warp's copy of a head's query and key, and their products with its rows of the state.
+  struct Recurrence {
+    Four query[STATE_LANES];
+    Four key[STATE_LANES];
+    Four by_query[STATE_LANES];
+    Four by_key[STATE_LANES];
+  };
+
+ public:
+  static constexpr long long BYTES = S.block.bytes;
+
+  union Scratch {
+    Products products;
+    Recurrence recurrence[WARPS];
+  };
+
+  struct Mail : CommonMail {
+    VectorBox<S.out.columns> recalled;
+    alignas(128) u64 qkv[COLUMNS][S.qkvz.rows / 2 + S.ba.rows];
+  };
+
+  template <class Reader>
+  static DEVICE bool stream(Reader& reader, const u8* weights) {
+    Tiling<S.ba>::stream(reader, weights);
+    Tiling<S.qkvz>::stream(reader, weights);
+    if (!reader.await_pass()) return false;
+    if constexpr (Reader::COPIES) {
+      Reader::template require_room<CHUNK_BYTES>();
+      for_each_head(reader.launch.job_count, [&](int job, int head) {
+        const u8* state = reinterpret_cast<const u8*>(slot(reader, job, 0) + head * HEAD_VALUES);
+        ROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk)
+            whole_chunk(reader, state + chunk * CHUNK_BYTES, CHUNK_BYTES);
+      });
+      reader.memory.template next_layer<S.block.memory>();
+    }
+    Tiling<S.out>::stream(reader, weights);
+    return true;
+  }
+
+  template <int WIDTH>
+  static DEVICE void run(Consumer& self, const u8* weights) {
+    Mail& mail = self.mail<Mail>();
+    const u32 before = self.round++;
+    Matvec<S.ba, WIDTH>::run(self, Phase::QKV, weights, mail.residual, before, [&](Output output) {
+      u64* word = &mail.qkv[output.column][RATES + output.row % S.value_heads * 2 + output.row / S.value_heads];
+      if (output.exists) send(word, as_bits(output.value), self.round);
+    });
+
+    const int job = column_at<WIDTH>(self.launch, self.warp).job;
+    const auto prefetch = [&](u32 row) {
+      if (row < CHANNELS) prefetch_to_l1(history(self, job, row, 0));
+      if (row < CHANNELS) prefetch_to_l1(weights + S.conv + 2 * S.taps * row);
+      return 0.0f;
+    };
+    const auto finish = [&](Output output) {
+      if (output.exists && output.row < CHANNELS) output.value = convolve(self, weights, job, output.row, output.value);
+      const u32 pair = output.pair();
+      if (output.sends()) send(&mail.qkv[output.column][output.row / 2], pair, self.round);
+    };
+    Matvec<S.qkvz, WIDTH>::run(self, Phase::QKV, weights, mail.residual, before, finish, prefetch);
+
+    for_each_head(WIDTH == 1 ? 1 : self.launch.job_count,
+                  [&](int job, int head) { update<WIDTH>(self, weights, job, head); });
+    self.memory.next_layer<S.block.memory>();
+
+    Matvec<S.out, WIDTH>::run(self, Phase::OUT, weights, mail.recalled, self.round, [&](Output output) {
+      add_to_residual<WIDTH, S.block.shard_sum>(self, Phase::OUT, output);
+    });
+  }
+
+ private:
+  static constexpr int KEYS = S.key_heads * S.key_dim;
+  static constexpr int VALUES = S.value_heads * S.value_dim;
+  static constexpr int CHANNELS = 2 * KEYS + VALUES;     // that go through the convolution
+  static constexpr int RATES = (CHANNELS + VALUES) / 2;  // where `ba` goes in the mail, in FP32
+  static constexpr int HEAD_VALUES = S.key_dim * S.value_dim;
+  static constexpr long long LAYER_VALUES = S.value_heads * HEAD_VALUES + 4 * CHANNELS;
+
+  // A lane holds four columns of a head's state, for each of its warp's rows.
+  static constexpr int CHUNK_ROWS = S.key_dim % 32 == 0 ? 32 : 16;
+  static constexpr int CHUNKS = S.key_dim / CHUNK_ROWS;
+  static constexpr int CHUNK_BYTES = CHUNK_ROWS * S.value_dim * 4;
+  static constexpr int WARP_ROWS = CHUNK_ROWS / WARPS;
+  static_assert(S.key_dim <= 4 * STATE_LANES && S.value_dim <= 4 * STATE_LANES && S.taps <= 4 &&
+                S.block.shard_sum.delayed.end == 0);
+
+  // The layer's state before the pass, or with `after` 1, after it.
+  static DEVICE float* slot(const auto& self, int job, int after) {
+    const int number = self.launch.jobs[job].slots[(shared().pass.spans[job].position + after) % 2];
+    return reinterpret_cast<float*>(
+        self.memory.template address<S.block.memory>(self.launch, number, 4 * LAYER_VALUES));
+  }
+
+  static DEVICE Four* history(const Consumer& self, int job, u32 channel, int after) {
+    return reinterpret_cast<Four*>(slot(self, job, after) + S.value_heads * HEAD_VALUES) + channel;
+  }
+
+  static DEVICE bool is_first(int job) { return shared().pass.spans[job].position == 0; }
+
+  template <class Visit>
+  static DEVICE void for_each_head(int jobs, Visit visit) {
+    ROLLED for (u32 share = SMS - 1 - sm_index(); share < jobs * S.value_heads; share += SMS) {
+      visit(share / S.value_heads, share % S.value_heads);
+    }
+  }
+
+  // The causal convolution is done by whoever made the channel's input, so that no other SM needs its history.
+  static DEVICE float convolve(const Consumer& self, const u8* weights, int job, u32 channel, float input) {
+    Four inputs = is_first(job) ? Four{} : *history(self, job, channel, 0);
+    inputs.at[S.taps - 1] = input;
+    float sum = 0;
+    UNROLL for (int tap = 0; tap < S.taps; ++tap) {
+      sum = fmaf(inputs.at[tap], load_value<S.conv>(weights, channel * S.taps + tap), sum);
+    }
+    *history(self, job, channel, 1) = {inputs.at[1], inputs.at[2], inputs.at[3], 0};
+    return swish(sum);
+  }
+
+  static DEVICE Four widen(Pack<u32, 2> pairs) {
+    return {Half::low(pairs.at[0]), Half::high(pairs.at[0]), Half::low(pairs.at[1]), Half::high(pairs.at[1])};
+  }
+
+  static DEVICE float dot(Four a, Four b) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < 4; ++i) sum = fmaf(a.at[i], b.at[i], sum);
+    return lanes_sum<1, STATE_LANES>(sum);
+  }
+
+  static DEVICE Four add_scaled(Four sum, float factor, Four term) {
+    UNROLL for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(factor, term.at[i], sum.at[i]);
+    return sum;
+  }
+
+  // With S the decayed state: S += k (x) beta (v - k'S), and the output is q'S. Both products are taken of the old
+  // state, so one sum over the warps gives the output, and the new state is written after that has been sent.
+  template <int WIDTH>
+  static DEVICE void update(Consumer& self, const u8* weights, int job, int head) {
+    const int column = WIDTH == 1 ? 0 : job << self.launch.column_bits;
+    const int lane = LANES == STATE_LANES ? self.lane : self.lane % STATE_LANES;
+    const int dimension = 4 * lane;
+    const bool has_key = dimension < S.key_dim;
+    const bool has_value = dimension < S.value_dim;
+    const auto row_of = [&](int i) { return i / WARP_ROWS * CHUNK_ROWS + self.warp * WARP_ROWS + i % WARP_ROWS; };
+    const float rate = -expf(load_value<S.a_log>(weights, head));
+    const float dt_bias = load_value<S.dt_bias>(weights, head);
+    const Four gains = widen(load_constant<Pack<u32, 2>>(weights + S.out_norm + (has_value ? 2 * dimension : 0)));
+
+    Four state[CHUNKS * WARP_ROWS];
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      const Four* rows = reinterpret_cast<const Four*>(take_chunk(self, CHUNK_BYTES)) + lane;
+      UNROLL for (int i = 0; i < WARP_ROWS; ++i) {
+        state[chunk * WARP_ROWS + i] = has_value && !is_first(job) ? rows[row_of(i) * (S.value_dim / 4)] : Four{};
+      }
+      release_chunk(self);
+    }
+    sync_consumers();  // the products are done with the memory that `recurrence` shares
+
+    const int key = head / (S.value_heads / S.key_heads) * S.key_dim + dimension;
+    const int value = 2 * KEYS + head * S.value_dim + dimension;
+    const u64* words = self.mail<Mail>().qkv[column];
+    const Poll polls[] = {{has_key, words + key / 2},
+                          {has_key, words + (KEYS + key) / 2},
+                          {has_value, words + value / 2},
+                          {has_value, words + (VALUES + value) / 2},
+                          {true, words + RATES + 2 * head}};
+    Pack<u32, 2> inputs[5];
+    receive(Wait::QKV, self.round, inputs, [&](int i) { return polls[i]; });
+    self.mark_wait(Phase::RECURRENCE);
+
+    auto& mine = scratch<Scratch>().recurrence[self.warp];
+    const Four q = mine.query[lane] = widen(inputs[0]);
+    const Four k = mine.key[lane] = widen(inputs[1]);
+    sync_warp();
+    const auto at = [&](const Four* vector, int i) { return reinterpret_cast<const float*>(vector)[row_of(i)]; };
+    Four by_query = {};
+    Four by_key = {};
+    UNROLL for (int i = 0; i < CHUNKS * WARP_ROWS; ++i) {
+      by_query = add_scaled(by_query, at(mine.query, i), state[i]);
+      by_key = add_scaled(by_key, at(mine.key, i), state[i]);
+    }
+    mine.by_query[lane] = by_query;
+    mine.by_key[lane] = by_key;
+
+    constexpr float L2_EPS = 1e-6f;
+    const float query_scale = inverse_root((dot(q, q) + L2_EPS) * S.key_dim);
+    const float key_scale = inverse_root(dot(k, k) + L2_EPS);
+    const float overlap = dot(q, k) * key_scale;
+    const float time = as_float(inputs[4].at[1]) + dt_bias;
+    const float decay = expf(rate * (time > 20 ? time : log1pf(expf(time))));
+    const float beta = sigmoid(as_float(inputs[4].at[0]));
+    sync_consumers();
+
+    Four change = widen(inputs[2]);
+    Four result = {};
+    UNROLL for (const auto& part : scratch<Scratch>().recurrence) {
+      change = add_scaled(change, -decay * key_scale, part.by_key[lane]);
+      result = add_scaled(result, decay * query_scale, part.by_query[lane]);
+    }
+    if (self.warp == 0) {
+      result = add_scaled(result, beta * overlap * query_scale, change);
+      const float factor = inverse_root(fmaf(dot(result, result), 1.0f / S.value_dim, S.qkvz.eps));
+      const Four gate = widen(inputs[3]);
+      UNROLL for (int i = 0; i < 4; ++i) result.at[i] *= factor * gains.at[i] * swish(gate.at[i]);
+      UNROLL for (int i = 0; i < 4 && has_value; i += 2) {
+        const u32 pair = Half::pack(result.at[i], result.at[i + 1]);
+        send<WIDTH>(self.mail<Mail>().recalled, column, head * S.value_dim + dimension + i, pair, self.round);
+      }
+    }
+
+    Four* next = reinterpret_cast<Four*>(slot(self, job, 1) + head * HEAD_VALUES) + lane;
+    UNROLL for (int i = 0; i < CHUNKS * WARP_ROWS && has_value; ++i) {
+      const Four written = add_scaled({}, beta * key_scale * at(mine.key, i), change);
+      next[row_of(i) * (S.value_dim / 4)] = add_scaled(written, decay, state[i]);
+    }
+    sync_consumers();
+    self.mark_work(Phase::RECURRENCE);
+  }
+};
+
+}  // namespace monolane

@@ -1,0 +1,141 @@
+// The two ends of a model: tokens to the residual, and the residual to the sampler's candidates.
+#pragma once
+
+#include "reduce.cuh"
+#include "candidates.cuh"
+#include "residual.cuh"
+
+namespace monolane {
+
+struct EmbeddingSpec {
+  BlockSpec block;
+  Projection table;
+};
+
+template <EmbeddingSpec S>
+struct Embedding {
+  static constexpr long long BYTES = S.block.bytes;
+  using Scratch = Products;
+  using Mail = CommonMail;
+  static_assert(S.table.coding == Coding::PLAIN && S.table.tile_rows == TILE_ROWS);
+
+  template <class Reader>
+  static DEVICE bool stream(Reader&, const u8*) {
+    return true;
+  }
+
+  // Each SM starts the rows of the residual that its tiles of the output projections will add to.
+  template <int WIDTH>
+  static DEVICE void run(Consumer& self, const u8* weights) {
+    ++self.round;
+    for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
+      const u32 row = residual_row(local);
+      const u32 pair = look_up(self, weights, exists, column, row);
+      if (!exists) return;
+      send<WIDTH>(self.mail<CommonMail>().residual, column, row, pair, self.round);
+      shared().residual[column][local] = Half::low(pair);
+      shared().residual[column][local + 1] = Half::high(pair);
+    });
+    self.mark_work(Phase::EMBEDDING);
+  }
+
+ private:
+  static DEVICE u32 load(const u8* weights, u32 token, u32 row) {
+    const u8* tile = weights + S.table.weights + token / TILE_ROWS * Tiling<S.table>::TILE_BYTES;
+    return load_constant<u32>(tile + (row / 8 * TILE_ROWS + token % TILE_ROWS) * VEC_BYTES + row % 8 * 2);
+  }
+
+  // One shard has the token, and the others add zeros.
+  static DEVICE u32 look_up(const Consumer& self, const u8* weights, bool exists, int column, u32 row) {
+    const u32 token = exists ? shared().pass.tokens[column] - first_token(self.launch) : SHARD_VOCAB;
+    const u32 pair = token < SHARD_VOCAB ? load(weights, token, row) : 0;
+    if constexpr (SHARDS == 1) return pair;
+    const Outputs outputs{self.launch, self.round};
+    if (exists) outputs.post(column, row, Half::low(pair));
+    if (exists) outputs.post(column, row + 1, Half::high(pair));
+    const Pack<float, 2> sums = outputs.sum(exists, column, row, {Half::low(pair), Half::high(pair)});
+    return Half::pack(sums.at[0], sums.at[1]);
+  }
+};
+
+// How the lanes' residuals become one before the head: not at all, as their sum, or as the mean of their norms.
+enum class Merge { NONE, SUM, MEAN };
+
+struct HeadSpec {
+  BlockSpec block;
+  Projection table;
+  Merge merge = Merge::NONE;
+  long long lane_norm = ABSENT;  // for the mean. The table then has none
+};
+
+template <HeadSpec S>
+struct Head {
+  static constexpr long long BYTES = S.block.bytes;
+  using Scratch = Products;
+  using Mail = CommonMail;
+
+  template <class Reader>
+  static DEVICE bool stream(Reader& reader, const u8* weights) {
+    if (!reader.await_pass()) return false;  // in case no block before has asked
+    if constexpr (Reader::COPIES) reader.urgent = true;
+    Tiling<S.table>::stream(reader, weights);
+    return true;
+  }
+
+  template <int WIDTH>
+  static DEVICE void run(Consumer& self, const u8* weights) {
+    if constexpr (S.merge != Merge::NONE) {
+      ++self.round;
+      sync_consumers();  // the last block's rows have all been added
+      if (self.warp < WIDTH && self.is_live<WIDTH>(self.warp)) merge<WIDTH>(self, weights, self.warp);
+    }
+    Matvec<S.table, WIDTH>::run(
+        self, Phase::HEAD, weights, self.mail<CommonMail>().residual, self.round, [&](Output output) {
+          const int token = first_token(self.launch) + output.row;
+          if (output.exists && (SHARDS * SHARD_VOCAB == VOCAB || token < VOCAB)) {
+            store_candidate<WIDTH>(self.launch, output.column, output.local, token, output.value);
+          }
+        });
+  }
+
+ private:
+  // A column's warp does this. No SM reads the residual that the last block sent, so its box is free.
+  template <int WIDTH>
+  static DEVICE void merge(Consumer& self, const u8* weights, int column) {
+    float* residual = shared().residual[column];
+    const auto for_own_pairs = [&](auto visit) {
+      ROLLED for (u32 local = 2 * self.lane; local < LOCAL_ROWS; local += 2 * LANES) {
+        if (holds_row(local)) visit(residual + local, residual_row(local));
+      }
+    };
+    float factor = 1;
+    if constexpr (S.merge == Merge::MEAN) {
+      Totals<float, 2> squares;
+      for_own_pairs([&](const float* pair, u32) {
+        UNROLL for (int i = 0; i < 2; ++i) squares.at[i] = fmaf(pair[i], pair[i], squares.at[i]);
+      });
+      squares = shard_reduce(self, squares, Phase::HEAD);
+      factor = inverse_root(fmaf(squares.at[0] + squares.at[1], 1.0f / HIDDEN, S.table.eps)) / SHARDS;
+    }
+
+    const Outputs outputs{self.launch, self.round, MERGE_SLOT};
+    for_own_pairs([&](float* pair, u32 row) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        if (S.merge == Merge::MEAN) pair[i] *= factor * load_value<S.lane_norm>(weights, row + i);
+        outputs.post(column, row + i, pair[i]);
+      }
+    });
+    ROLLED for (u32 first = 0; first < LOCAL_ROWS; first += 2 * LANES) {
+      const u32 local = first + 2 * self.lane;
+      const u32 row = residual_row(local);
+      const bool exists = holds_row(local);
+      const Pack<float, 2> own = exists ? Pack<float, 2>{residual[local], residual[local + 1]} : Pack<float, 2>{};
+      const Pack<float, 2> sums = outputs.sum(exists, column, row, own);
+      if (exists)
+        send<WIDTH>(self.mail<CommonMail>().residual, column, row, Half::pack(sums.at[0], sums.at[1]), self.round);
+    }
+    self.mark_wait(Phase::SHARDS);
+  }
+};
+
+}  // namespace monolane

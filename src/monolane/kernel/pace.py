@@ -1,0 +1,37 @@
+"""How fast each SM may ask for bytes. It changes no result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from monolane.jobs import Job
+from monolane.kernel import abi
+from monolane.kernel.plan import Plan
+
+# A block that streams for long wants all that memory can give. In a short one most of the time goes to exchanges, which
+# take several times as long behind a saturated stream, so a little slack pays.
+_BLOCK_US = (4.5, 8, 11.5)  # without what is urgent, at the datasheet's bandwidth
+_SHARES = (0.8, 0.875, 0.975)  # of that bandwidth
+_DRIFT = 1.04  # of the right pace during one launch; another launch costs about a millisecond
+
+
+def pace_launch(plan: Plan, bandwidth_bytes_per_s: float | None, jobs: Sequence[Job]) -> tuple[abi.Pace, int]:
+    """A launch has one pace, while its contexts grow. Returns it, and for how many tokens of each job it is right."""
+
+    def after(tokens: int) -> abi.Pace:
+        return choose_pace(plan, bandwidth_bytes_per_s, [len(job.tokens) + tokens for job in jobs])
+
+    first, tokens = after(0), min(job.max_tokens for job in jobs)
+    while first.ns_per_mb > _DRIFT * after(tokens).ns_per_mb:
+        tokens //= 2
+    return after(tokens // 2), tokens
+
+
+def choose_pace(plan: Plan, bandwidth_bytes_per_s: float | None, positions: Sequence[int]) -> abi.Pace:
+    """For a launch whose jobs stand at these positions. Plain loads, and a card of unknown bandwidth, have no limit."""
+    if not bandwidth_bytes_per_s or not plan.target.bulk_copies:
+        return abi.Pace()
+    block_bytes = plan.local_shards * plan.paced_bytes(positions) / len(plan.model.stages[1:-1])
+    share = float(np.interp(block_bytes / bandwidth_bytes_per_s * 1e6, _BLOCK_US, _SHARES))
+    ns_per_mb = 1e9 * (1 << 20) * plan.grid / bandwidth_bytes_per_s
+    return abi.Pace(ns_per_mb=round(ns_per_mb / share), urgent_ns_per_mb=round(ns_per_mb / _SHARES[-1]))

@@ -1,0 +1,99 @@
+"""The kinds of memory that a block can ask for, in the one layout that prefill and the kernel share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from monolane import fused
+
+BLOCK_TOKENS = 16  # the positions that one tensor-core product covers
+VEC_VALUES = 8  # 16 bytes: what one lane hands to the tensor core's loader
+_COPY_VALUES = 8192  # one head's page is one bulk copy, and those are most efficient near 16 KB
+_MAX_PAGE_TOKENS = 64  # the prefix cache shares whole pages, so small heads do not get longer ones
+
+
+@dataclass(frozen=True)
+class Paged:
+    """Vectors for each position, in the model's type. All layers with equal memory share one page table.
+
+    A layer's page is [head, block, part, head_dim / 8, position in block, 8]. A block holds the same 8 dimensions of
+    its 16 positions side by side, which the kernel reads from shared memory without bank conflicts.
+    """
+
+    heads: int
+    head_dim: int
+    window: int | None = None  # how many positions a query sees, its own included. Older pages are freed
+    parts: tuple[str, ...] = ("keys", "values")
+
+    @property
+    def page_tokens(self) -> int:
+        fitting = min(_COPY_VALUES // (len(self.parts) * self.head_dim), _MAX_PAGE_TOKENS)
+        return max(1 << (fitting.bit_length() - 1), BLOCK_TOKENS)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        blocks = self.page_tokens // BLOCK_TOKENS
+        return self.heads, blocks, len(self.parts), self.head_dim // VEC_VALUES, BLOCK_TOKENS, VEC_VALUES
+
+    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A state of so many FP32 values for the whole sequence. It has a slot where other memory has pages."""
+
+    values: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.values,)
+
+    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+
+Memory = Paged | Recurrent
+
+
+def first_visible(position: int, window: int | None) -> int:
+    return 0 if window is None else max(0, position + 1 - window)
+
+
+class Span:
+    """Consecutive positions of one sequence, and their place in one kind of paged memory."""
+
+    def __init__(self, start: int, end: int, pages: Tensor, page_tokens: int) -> None:
+        self.start = start
+        self.end = end
+        self.pages = pages
+        self._page_tokens = page_tokens
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each position's page, block and row."""
+        positions = torch.arange(self.start, self.end, device=self.pages.device)
+        in_page = positions % self._page_tokens
+        return self.pages[positions // self._page_tokens], in_page // BLOCK_TOKENS, in_page % BLOCK_TOKENS
+
+    def store(self, layer: Tensor, *parts: Tensor) -> None:
+        """Writes the span's parts, each [tokens, heads, head_dim], to one layer of the pool."""
+        fresh = torch.stack(parts, dim=2).unflatten(3, (-1, VEC_VALUES))
+        page, block, row = self._places
+        _wide(layer)[page, :, block, :, :, row] = _wide(fresh)
+
+    def load(self, layer: Tensor, first: int) -> tuple[Tensor, ...]:
+        """The parts from position `first` to the span's end, each [1, positions, heads, head_dim]."""
+        if fused.takes(layer) and layer.shape[3] == 2:
+            return fused.pages.gather(layer, self.pages, first, self.end)
+        first_page, skipped = divmod(first, self._page_tokens)
+        pages = _wide(layer).index_select(0, self.pages[first_page : -(-self.end // self._page_tokens)])
+        rows = pages.permute(3, 1, 0, 2, 5, 4, 6).contiguous().view(layer.dtype).flatten(5).flatten(2, 4)
+        return rows[:, None, :, skipped : skipped + self.end - first].transpose(2, 3).unbind()
+
+
+def _wide(vecs: Tensor) -> Tensor:
+    """The same bytes as 64-bit elements, which PyTorch moves several times faster than 16-bit ones."""
+    return vecs.view(torch.int64)

@@ -1,0 +1,95 @@
+"""Streams a checkpoint's tensors into the memory of this process's shards, reading and quantising each once."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from monolane.checkpoint.source import STACK, Band, TensorSource
+from monolane.models.model import Identity, Model, Stage, Stored
+from monolane.peers import Peers
+from monolane.progress import Progress
+from monolane.weights.codes import Slab, columns_of, weights_of
+from monolane.weights.cuts import ABSENT, Cut
+from monolane.weights.matrix import Matrix
+from monolane.weights.parameters import Parameter, Weights
+from monolane.weights.quantize import in_format
+
+Allocate = Callable[[int, Identity, Parameter], Matrix | Tensor]
+"""Gives zeroed memory for one shard's parameter that has this identity: a `Tensor` for a vector."""
+
+
+def local_shards(model: Model, peers: Peers) -> range:
+    count, left = divmod(model.shards, peers.count)
+    assert not left, "every process has as many shards"
+    return range(peers.index * count, (peers.index + 1) * count)
+
+
+def load_weights(
+    model: Model,
+    shards: range,
+    source: TensorSource,
+    allocate: Allocate,
+    dtype: torch.dtype,
+    device: torch.device,
+    progress: Progress,
+) -> list[list[Weights]]:
+    """For each of `shards`, each stage's parameters. They are filled one slab of one tensor at a time."""
+    loaded: dict[Identity, dict[int, Matrix | Tensor]] = {}
+    weights = [[Weights(shard=shard) for _ in model.stages] for shard in shards]
+    with progress("Loading", len(shards) * model.weight_bytes(dtype)) as advance:
+        for index, stage in enumerate(model.stages):
+            for role, parameter in stage.block.parameters().items():
+                identity = stage.identity(role)
+                if identity not in loaded:
+                    loaded[identity] = {shard: allocate(shard, identity, parameter) for shard in shards}
+                    for stored in stage.stored(role):
+                        _fill(loaded[identity], stage, role, stored, source, device)
+                    advance(len(shards) * parameter.rows * stage.row_bytes(role, dtype))
+                for stages, target in zip(weights, loaded[identity].values(), strict=True):
+                    if isinstance(target, Tensor):
+                        stages[index].vectors[role] = target
+                    else:
+                        stages[index].matrices[role] = target
+    return weights
+
+
+def _fill(
+    targets: Mapping[int, Matrix | Tensor],
+    stage: Stage,
+    role: str,
+    stored: Stored,
+    source: TensorSource,
+    device: torch.device,
+) -> None:
+    parameter, format = stage.block.parameters()[role], stage.formats.get(role)
+    cut = stage.cuts.get(role) or Cut(format=format)
+    whole = torch.cat([torch.arange(at.start, at.stop, at.step, device="cpu") for at in stored.places]).to(device)
+    remaining = torch.stack([cut.rows_in(shard, device)[whole] if cut.rows else whole for shard in targets])
+    band = None
+    if cut.rows and parameter.columns is not None:
+        experts = stored.stacked if STACK in stored.name else 1
+        band = Band.around((remaining != ABSENT).any(dim=0).view(experts, -1))
+        if band is None:
+            return
+        remaining = remaining[:, band.holds(0, len(whole), device)]
+
+    for slab in in_format(source.slabs(stored.name, stored.shape, device, band), cut.format):
+        if parameter.columns is None:
+            slab = weights_of(slab).flatten().float() + stored.offset
+        for (shard, target), rows in zip(targets.items(), remaining[:, : len(slab)], strict=True):
+            part = slab
+            if cut.rows:
+                held = (rows != ABSENT).nonzero()[:, 0]
+                part, rows = slab[held], rows[held]
+            if cut.columns:
+                part = columns_of(part, cut.columns.first(shard), cut.columns.each, format)
+            _write(target, parameter.places(rows), part)
+        remaining = remaining[:, len(slab) :]
+
+
+def _write(target: Matrix | Tensor, places: Tensor, values: Slab) -> None:
+    if isinstance(target, Tensor):
+        target[places] = weights_of(values).to(target.dtype)
+    elif len(places):
+        target.write(places, values)
