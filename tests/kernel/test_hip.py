@@ -18,8 +18,8 @@ from monolane.fused import is_hopper
 from monolane.kernel import hip, hiprtc
 from monolane.kernel.gpu import Gpu
 from monolane.kernel.limits import Limits, imposed
+from monolane.kernel.run import host_zeros
 from monolane.kernel.target import Target
-from monolane.peers import ALONE
 from monolane.ranks.memory import GpuMemory
 
 DEVICE = torch.device("cuda", 1)
@@ -115,7 +115,7 @@ def test_a_launch_has_waves_of_64_and_goes_to_pytorchs_stream(runtime, monkeypat
 
 
 def test_host_memory_is_coherent_zeroed_and_kept_while_any_view_is(runtime):
-    memory, address = ALONE.share_host(24, DEVICE)
+    memory, address = host_zeros(24, DEVICE)
     view = memory.view(torch.int32).numpy()
     del memory
     view[1] = 0x01010101

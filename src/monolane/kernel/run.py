@@ -27,16 +27,20 @@ _FAULTS = {
 }
 
 
+def host_zeros(size_bytes: int, device: torch.device, sharers: Peers = ALONE) -> tuple[torch.Tensor, int]:
+    """Memory in which the host and a running kernel see each other's stores, and its address for the kernel."""
+    if sharers.count == 1 and device.type == "cuda" and torch.version.hip:
+        memory = Hip(device).host_zeros(size_bytes)
+        return memory, memory.data_ptr()
+    return sharers.share_host(size_bytes, device)
+
+
 class HostMemory:
     """The masks are the same memory in every process, and only the leader writes them."""
 
     def __init__(self, plan: Plan, device: torch.device, peers: Peers) -> None:
         def words(sharers: Peers, *shape: int) -> tuple[np.ndarray, int]:
-            if sharers.count == 1 and device.type == "cuda" and torch.version.hip:
-                memory = Hip(device).host_zeros(8 * math.prod(shape))
-                address = memory.data_ptr()
-            else:
-                memory, address = sharers.share_host(8 * math.prod(shape), device)
+            memory, address = host_zeros(8 * math.prod(shape), device, sharers)
             return memory.view(torch.int32).view(*shape, 2).numpy(), address
 
         self.signals = words(ALONE, abi.Signal.STUCK + plan.grid)[0].view(np.uint64)[:, 0]
