@@ -124,7 +124,7 @@ def test_host_memory_is_coherent_zeroed_and_kept_while_any_view_is(runtime):
     del view
     assert runtime.fake_held() == 0
     with pytest.raises(MonolaneError, match="hipErrorOutOfMemory"):
-        ALONE.share_host(2**32 + 8, DEVICE)
+        host_zeros(2**32 + 8, DEVICE)
 
 
 def test_ranks_reach_shared_memory_where_the_runtime_says_and_give_all_back(runtime, monkeypatch):
