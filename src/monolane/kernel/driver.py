@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -14,45 +14,7 @@ from monolane.kernel.target import Target
 from monolane.progress import Progress, silent
 
 
-class Driver(Protocol):
-    """For one GPU, from any thread. Giving back never raises: after a fault every call fails, and exit frees all."""
-
-    def shared_bytes(self) -> int:
-        """The most that a block can have."""
-
-    def limits_kernel_time(self) -> bool:
-        """Whether it kills a kernel that runs for seconds, as it does where the GPU drives a display."""
-
-    def load(self, binary: bytes, shared_bytes: int) -> tuple[Any, Any]:
-        """The module, and its function `entry`."""
-
-    def unload(self, module: Any) -> None: ...
-
-    def launch(self, function: Any, shape: tuple[int, ...], stream: int, arguments: int) -> None:
-        """Cooperatively: all blocks run at once, or none. `shape` is the grid, the block, and the shared bytes."""
-
-    def allocate(self, size_bytes: int) -> int:
-        """Memory in which a running kernel sees what other GPUs store."""
-
-    def free(self, address: int) -> None: ...
-
-    def export(self, address: int) -> bytes:
-        """A handle to a whole allocation, which another process can open."""
-
-    def open(self, exported: bytes) -> int: ...
-
-    def close(self, address: int) -> None: ...
-
-    def register(self, address: int, size_bytes: int) -> None:
-        """Lets a running kernel see what the host stores in this memory of its own."""
-
-    def unregister(self, address: int) -> None: ...
-
-    def seen_at(self, address: int) -> int:
-        """Where kernels reach registered memory."""
-
-
-def driver_for(device: torch.device) -> Driver:
+def driver_for(device: torch.device) -> "Cuda | Hip":
     return Hip(device) if torch.version.hip else Cuda(device)
 
 
@@ -78,6 +40,7 @@ class GpuKernel:
         self._device = device
         self._shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
         self._binary = binary  # HIP makes no copy
+        self._function: Any
         module, self._function = self._driver.load(binary, shared_bytes)
         weakref.finalize(self, self._driver.unload, module).atexit = False
 
@@ -91,6 +54,11 @@ class GpuKernel:
 
 
 class Cuda:
+    """NVIDIA's driver, for one GPU and from any thread. `Hip` has the same methods.
+
+    Those that give a resource back never raise: after a fault every call fails, and exit frees all.
+    """
+
     def __init__(self, device: torch.device) -> None:
         from cuda.bindings import driver
 
@@ -102,14 +70,17 @@ class Cuda:
             self._context = _checked("find the context", driver.cuCtxGetCurrent())
 
     def shared_bytes(self) -> int:
+        """The most that a block can have."""
         return int(self._card.shared_memory_per_block_optin)
 
     def limits_kernel_time(self) -> bool:
+        """Whether it kills a kernel that runs for seconds, as it does where the GPU drives a display."""
         which = self._api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
         card = self._call("describe the GPU", "cuDeviceGet", self._device.index)
         return bool(self._call("describe the GPU", "cuDeviceGetAttribute", which, card))
 
     def load(self, binary: bytes, shared_bytes: int) -> tuple[Any, Any]:
+        """The module, and its function `entry`."""
         module = self._call("load the kernel", "cuModuleLoadData", binary)
         function = self._call("load the kernel", "cuModuleGetFunction", module, b"entry")
         limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -120,15 +91,18 @@ class Cuda:
         self._release("cuModuleUnload", module)
 
     def launch(self, function: Any, shape: tuple[int, ...], stream: int, arguments: int) -> None:
+        """Cooperatively: all blocks run at once, or none. `shape` is the grid, the block, and the shared bytes."""
         self._call("launch the kernel", "cuLaunchCooperativeKernel", function, *shape, stream, arguments)
 
     def allocate(self, size_bytes: int) -> int:
+        """Memory in which a running kernel sees what other GPUs store."""
         return int(self._call("allocate memory for the ranks to share", "cuMemAlloc", size_bytes))
 
     def free(self, address: int) -> None:
         self._release("cuMemFree", address)
 
     def export(self, address: int) -> bytes:
+        """A handle to a whole allocation, which another process can open."""
         handle = self._call("export memory to the other ranks", "cuIpcGetMemHandle", address)
         return ctypes.string_at(handle.getPtr(), self._api.CU_IPC_HANDLE_SIZE)
 
@@ -142,6 +116,7 @@ class Cuda:
         self._release("cuIpcCloseMemHandle", address)
 
     def register(self, address: int, size_bytes: int) -> None:
+        """Lets a running kernel see what the host stores in this memory of its own."""
         flags = self._api.CU_MEMHOSTREGISTER_PORTABLE | self._api.CU_MEMHOSTREGISTER_DEVICEMAP
         self._call("pin the ranks' shared host memory", "cuMemHostRegister", address, size_bytes, flags)
 
@@ -149,6 +124,7 @@ class Cuda:
         self._release("cuMemHostUnregister", address)
 
     def seen_at(self, address: int) -> int:
+        """Where kernels reach registered memory."""
         return int(self._call("map the ranks' shared host memory", "cuMemHostGetDevicePointer", address, 0))
 
     def _release(self, name: str, what: object) -> None:

@@ -1,4 +1,4 @@
-"""AMD's HIP runtime as a `Driver`, through ctypes."""
+"""AMD's HIP runtime through ctypes. `driver.Cuda` says what each method is for."""
 
 import ctypes
 import weakref
