@@ -2,16 +2,50 @@
 
 import argparse
 import json
-from contextlib import closing
-from dataclasses import asdict
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from unittest.mock import patch
 
 from monolane.backends import BackendOptions
 from monolane.bench.measure import measure
 from monolane.bench.subject import open_pipeline
 from monolane.errors import MonolaneError
-from monolane.kernel.limits import PLAIN_LOADS, RTX_4090, Limits, imposed
+from monolane.kernel.driver import target_of
+from monolane.kernel.sim import SIMULATED, Simulator
+from monolane.kernel.target import Target
 
-WAYS = {"as it is": Limits(), "plain loads": PLAIN_LOADS, "RTX 4090's limits": RTX_4090}
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Those of a smaller card, under which the machine at hand runs that card's kernel."""
+
+    sms: int = sys.maxsize
+    shared_bytes: int = sys.maxsize
+    bulk_copies: bool = True
+
+    def on(self, target: Target) -> Target:
+        return replace(
+            target,
+            sms=min(target.sms, self.sms),
+            shared_bytes=min(target.shared_bytes, self.shared_bytes),
+            bulk_copies=target.bulk_copies and self.bulk_copies,
+        )
+
+
+RTX_4090 = Limits(sms=128, shared_bytes=99 << 10, bulk_copies=False)
+WAYS = {"as it is": Limits(), "plain loads": Limits(bulk_copies=False), "RTX 4090's limits": RTX_4090}
+
+
+@contextmanager
+def imposed(limits: Limits) -> Iterator[None]:
+    """On the machines that this process opens inside the block. Other ranks know nothing of it."""
+    with (
+        patch("monolane.kernel.gpu.target_of", lambda device: limits.on(target_of(device))),
+        patch("monolane.backends.Simulator", lambda: Simulator(target=limits.on(SIMULATED))),
+    ):
+        yield
 
 
 def time_shape(shape: str, way: str, arguments: argparse.Namespace) -> dict[str, object]:

@@ -8,12 +8,8 @@ from torch import Tensor
 
 
 class Peers(Protocol):
-    @property
-    def index(self) -> int:
-        """Of this process. Process 0 leads: it has the engine, and the others repeat what it asks of its backend."""
-
-    @property
-    def count(self) -> int: ...
+    index: int  # of this process. Process 0 leads: it has the engine, and the others repeat what it asks of its backend
+    count: int
 
     def add(self, values: Tensor) -> Tensor:
         """The sum over the processes, with the same bits in each. `values` may be overwritten."""

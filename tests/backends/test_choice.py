@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from monolane import backends
-from monolane.backends import BackendOptions, capacity, choice, cuda_versions, open_backend
+from monolane.backends import BackendOptions, capacity, choice, open_backend
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.kernel.cards import datasheet_bandwidth
@@ -51,13 +51,13 @@ def choose(tmp_path, monkeypatch):
     """What `open_backend` would open for FP32 files on a pretended card: its name, its type and its note."""
     checkpoint = Checkpoint.open(write_checkpoint(tmp_path, dtype=torch.float32))
     monkeypatch.setattr(backends, "Gpu", lambda: "hip" if torch.version.hip else "cuda")
-    monkeypatch.setattr(backends, "Simulator", lambda target: "sim")
+    monkeypatch.setattr(backends, "Simulator", lambda: "sim")
     monkeypatch.setattr(backends, "KernelBackend", lambda name, model, source, dtype, *_: (name, dtype, None))
     monkeypatch.setattr(backends, "TorchBackend", lambda model, source, dtype, *rest: ("torch", dtype, rest[2]))
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(cuda_versions, "driver_cuda", lambda: (13, 0))
+    monkeypatch.setattr(choice, "driver_cuda", lambda: (13, 0))
 
     def choose(capability, card_present=True, **options):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)

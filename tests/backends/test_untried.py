@@ -17,7 +17,7 @@ from monolane.errors import MonolaneError
 from monolane.kernel.cache import HEADERS
 from monolane.models import describe
 from monolane.peers import ALONE, Alone
-from monolane.ranks.group import Group, Meeting
+from monolane.ranks.group import Group, Rendezvous
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import decode, new_job, open_machine, prefilled, random_tokens
 
@@ -131,11 +131,13 @@ def test_a_mismatch_on_one_text_alone_is_taken_for_a_near_tie(llama, mi300x):
 
 
 def on_two_ranks(folder, tampers):
-    meeting = Meeting.hosted([torch.device("cpu")] * 2)
+    rendezvous = Rendezvous.hosted([torch.device("cpu")] * 2)
 
     def rank(index):
         try:
-            return load(folder, Untried(open_machine("sim", sms=2), *tampers[index]), Group(meeting, index)).info.note
+            return load(
+                folder, Untried(open_machine("sim", sms=2), *tampers[index]), Group(rendezvous, index)
+            ).info.note
         except MonolaneError as error:
             return str(error)
 

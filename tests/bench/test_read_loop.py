@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from monolane.kernel import hiprtc, nvrtc, read_loop, rocm
+from monolane.kernel import hiprtc, nvrtc, read_loop
 from monolane.kernel.cards import datasheet_bandwidth
 
 NEEDS_NVRTC = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
-NEEDS_HIPRTC = pytest.mark.skipif(not rocm.library_path("hiprtc"), reason="no hipRTC in PyTorch or ROCM_PATH")
+NEEDS_HIPRTC = pytest.mark.skipif(not hiprtc.library_path(), reason="no hipRTC in PyTorch or ROCM_PATH")
 LOADED_REGISTERS = 16
 
 

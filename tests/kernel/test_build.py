@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from monolane.kernel import hiprtc, nvrtc
+from monolane.kernel.hiprtc import library_path
 from monolane.kernel.plan import Plan
-from monolane.kernel.rocm import library_path
 from monolane.kernel.source import generate
 from monolane.kernel.target import Target
 from tests.support.shapes import model_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
-needs_hiprtc = pytest.mark.skipif(not library_path("hiprtc"), reason="no hipRTC: set ROCM_PATH to a ROCm that has it")
+needs_hiprtc = pytest.mark.skipif(not library_path(), reason="no hipRTC: set ROCM_PATH to a ROCm that has it")
 
 H200 = Target.nvidia(132, 227 << 10, (9, 0))
 A100 = Target.nvidia(108, 163 << 10, (8, 0))

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.other_cards import Limits, imposed
 from monolane.backends import BackendOptions
 from monolane.backends.choice import choose
 from monolane.errors import MonolaneError
 from monolane.fused import is_hopper
 from monolane.kernel import hip, hiprtc
 from monolane.kernel.gpu import Gpu
-from monolane.kernel.limits import Limits, imposed
 from monolane.kernel.run import host_zeros
 from monolane.kernel.target import Target
 from monolane.ranks.memory import GpuMemory

@@ -43,7 +43,7 @@ def followers_of(leader_pid=None):
 
 
 def follower_of(llm):
-    (process,) = llm._pipeline.engine.backend.crew.processes
+    (process,) = llm._pipeline.engine.backend.supervisor.processes
     return process.pid
 
 

@@ -10,22 +10,22 @@ import pytest
 import torch
 
 from monolane.errors import DeviceLostError
-from monolane.ranks.crew import Crew
 from monolane.ranks.exchange_check import check_exchange
-from monolane.ranks.group import Group, Meeting
+from monolane.ranks.group import Group, Rendezvous
 from monolane.ranks.processes import Process
+from monolane.ranks.supervisor import Supervisor
 
 CPU = torch.device("cpu")
 
 
 def in_each(count, work):
-    meeting = Meeting.hosted([CPU] * count)
+    rendezvous = Rendezvous.hosted([CPU] * count)
     with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(lambda index: work(Group(meeting, index)), range(count)))
+        return list(threads.map(lambda index: work(Group(rendezvous, index)), range(count)))
 
 
-def join(meeting, index):
-    check_exchange(group := Group(meeting, index), CPU, direct=meeting.direct)
+def join(rendezvous, index):
+    check_exchange(group := Group(rendezvous, index), CPU, direct=rendezvous.direct)
     return group
 
 
@@ -57,20 +57,23 @@ def test_what_one_rank_writes_into_shared_memory_the_other_reads():
 
 
 def test_a_rank_that_runs_but_does_not_come_is_a_stall_only_in_a_collective_after_the_load(monkeypatch):
-    monkeypatch.setattr("monolane.ranks.crew.STALL_S", 0.3)
-    monkeypatch.setattr("monolane.ranks.crew._TICK_S", 0.02)
+    monkeypatch.setattr("monolane.ranks.supervisor.STALL_S", 0.3)
+    monkeypatch.setattr("monolane.ranks.supervisor._TICK_S", 0.02)
     monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 0.1)
-    meeting, (ours, _theirs) = Meeting.hosted([CPU] * 2), Pipe()
+    rendezvous, (ours, _theirs) = Rendezvous.hosted([CPU] * 2), Pipe()
     with subprocess.Popen(["sleep", "30"]) as sleeper, ThreadPoolExecutor(1) as thread:
-        crew, joining = Crew([Process(1, sleeper.pid, ours)]), thread.submit(join, meeting, 1)
-        leader, follower = crew.meet(meeting), joining.result()
+        supervisor, joining = Supervisor([Process(1, sleeper.pid, ours)]), thread.submit(join, rendezvous, 1)
+        leader, follower = supervisor.join_group(rendezvous), joining.result()
         thread.submit(lambda: time.sleep(0.6) or follower.least(1))
-        with crew.together():
+        with supervisor.in_lockstep():
             assert leader.least(2) == 1
-        crew.loaded = True
+        supervisor.loaded = True
         time.sleep(0.6)
-        crew.check()
+        supervisor.check()
         thread.submit(lambda: (sleeper.wait(), follower.close()))  # as its process's end would
-        with pytest.raises(DeviceLostError, match=r"^rank 1 .* stalled: the others have waited"), crew.together():
+        with (
+            pytest.raises(DeviceLostError, match=r"^rank 1 .* stalled: the others have waited"),
+            supervisor.in_lockstep(),
+        ):
             leader.least(0)
     assert sleeper.returncode == -9

@@ -12,23 +12,23 @@ import torch
 from monolane.backends.protocol import BackendInfo
 from monolane.errors import DeviceLostError, MonolaneError
 from monolane.kernel import hiprtc, nvrtc
-from monolane.kernel.rocm import library_path
-from monolane.ranks.crew import Crew
+from monolane.kernel.hiprtc import library_path
 from monolane.ranks.exchange_check import STORE_SOURCE, check_exchange
-from monolane.ranks.group import Group, Meeting
+from monolane.ranks.group import Group, Rendezvous
 from monolane.ranks.leader import TorchLeader
 from monolane.ranks.messages import cause_of
 from monolane.ranks.processes import Child, Process
+from monolane.ranks.supervisor import Supervisor
 
 CPU = torch.device("cpu")
 
 
 def verdicts(count, spoil=lambda group: None, direct=True):
     """Each rank's. `spoil` changes the group of rank 1."""
-    meeting = Meeting.hosted([CPU] * count)
+    rendezvous = Rendezvous.hosted([CPU] * count)
 
     def rank(index):
-        group = Group(meeting, index)
+        group = Group(rendezvous, index)
         if index == 1:
             spoil(group)
         try:
@@ -71,21 +71,21 @@ def test_a_wrong_collective_fails_the_check():
 
 
 def test_a_first_exchange_that_hangs_ends_the_start(monkeypatch):
-    monkeypatch.setattr("monolane.ranks.crew._MEETING_S", 0.2)
+    monkeypatch.setattr("monolane.ranks.supervisor._RENDEZVOUS_S", 0.2)
     monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 0.01)
-    meeting, (ours, _theirs) = Meeting.hosted([CPU] * 2), Pipe()
+    rendezvous, (ours, _theirs) = Rendezvous.hosted([CPU] * 2), Pipe()
     with subprocess.Popen(["sleep", "30"]) as sleeper, ThreadPoolExecutor(1) as thread:
-        crew, silent = Crew([Process(1, sleeper.pid, ours)]), thread.submit(Group, meeting, 1)
+        supervisor, silent = Supervisor([Process(1, sleeper.pid, ours)]), thread.submit(Group, rendezvous, 1)
         thread.submit(lambda: (sleeper.wait(), silent.result().close()))  # as its process's end would
         with pytest.raises(DeviceLostError, match=r"first exchange did not end within 0.2 s: an IOMMU"):
-            crew.meet(meeting)
-        crew.close()
+            supervisor.join_group(rendezvous)
+        supervisor.close()
     assert sleeper.returncode == -9
 
 
 @pytest.mark.parametrize(("compiler", "architecture"), [(nvrtc, "sm_90a"), (hiprtc, "gfx942")])
 def test_the_checks_stores_compile_for_a_gpu(compiler, architecture):
-    if compiler is hiprtc and not library_path("hiprtc"):
+    if compiler is hiprtc and not library_path():
         pytest.skip("no hipRTC")
     assert b"entry" in compiler.build(STORE_SOURCE, architecture).binary
 
@@ -126,6 +126,6 @@ def test_all_that_a_follower_prints_is_logged_under_its_rank(tmp_path, monkeypat
     program.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(program))
     monkeypatch.setattr("monolane.ranks.processes._GRACE_S", 30)
-    assert Child(1).fate() == "exited with status 3: last words"
+    assert Child(1).exit_reason() == "exited with status 3: last words"
     assert caplog.messages == ["rank 1: NCCL INFO 100%s", "rank 1: bad \ufffd", "rank 1: last words"]
     assert capfd.readouterr().out == ""

@@ -111,7 +111,7 @@ monolane.backends.devices_for = lambda ranks, first: [first] * ranks
 with LLM(sys.argv[1], "cuda", kv_cache_gb=0.01, tensor_parallel_size=2) as llm:
     endless = llm.stream([1, 2, 3], SamplingParams(ignore_eos=True))
     next(endless)
-    os.kill(llm._pipeline.engine.backend.crew.processes[0].pid, signal.SIGKILL)
+    os.kill(llm._pipeline.engine.backend.supervisor.processes[0].pid, signal.SIGKILL)
     print("killed", flush=True)
     try:
         list(endless)

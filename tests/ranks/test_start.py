@@ -98,7 +98,7 @@ def test_gpus_that_cannot_work_as_one_are_refused(node, ranks, first, cause):
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "was ended by signal 9"), (signal.SIGSTOP, "stalled")])
 def test_a_rank_that_dies_or_stops_while_starting_takes_the_others_with_it(folder, monkeypatch, number, cause):
-    monkeypatch.setattr("monolane.ranks.crew._STOPPED_S", 0.3)
+    monkeypatch.setattr("monolane.ranks.supervisor._STOPPED_S", 0.3)
     earlier = set(followers_of())
     with ThreadPoolExecutor(1) as thread:
         opening = thread.submit(LLM, folder, "sim", tensor_parallel_size=4)

@@ -131,7 +131,7 @@ def test_an_idle_server_ends_with_the_error_when_a_rank_dies(two):
 
 
 def test_a_rank_that_stops_fails_a_prefill(two, monkeypatch):
-    monkeypatch.setattr("monolane.ranks.crew._STOPPED_S", 0.5)
+    monkeypatch.setattr("monolane.ranks.supervisor._STOPPED_S", 0.5)
     pid = follower_of(two)
     os.kill(pid, signal.SIGSTOP)
     start_s = time.monotonic()

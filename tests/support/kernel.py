@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.other_cards import RTX_4090, Limits, imposed
 from monolane.backends import BackendOptions
 from monolane.backends.kernel import KernelBackend
 from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
 from monolane.jobs import Job
 from monolane.kernel.gpu import Gpu
-from monolane.kernel.limits import RTX_4090, Limits, imposed, limited
 from monolane.kernel.sim import Simulator
 from monolane.kernel.target import Target
 from monolane.models import describe
@@ -34,9 +34,11 @@ LIMITS = {"": Limits(), "rtx4090": RTX_4090, "mi300x": Limits(shared_bytes=64 <<
 def open_machine(machine, sms=4, shared_kb=227, **settings):
     """The settings are the simulator's."""
     name, _, card = machine.partition("_as_")
-    with imposed(LIMITS[card]):
+    if name == "sim":
         target = Target(sms, shared_kb << 10, "gfx942" if card == "mi300x" else "sm_90a")
-        return Simulator(target=limited(target), **settings) if name == "sim" else Gpu()
+        return Simulator(target=LIMITS[card].on(target), **settings)
+    with imposed(LIMITS[card]):
+        return Gpu()
 
 
 def open_kernel(source, machine, *, max_model_len=None, ranks=1, **sim_settings):

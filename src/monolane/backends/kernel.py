@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from monolane.backends.capacity import plan_capacity
-from monolane.backends.local import LocalBackend
 from monolane.backends.options import BackendOptions
-from monolane.backends.protocol import BackendInfo
+from monolane.backends.protocol import Backend, BackendInfo
 from monolane.backends.startup_check import StartupCheck
 from monolane.checkpoint.source import TensorSource
 from monolane.errors import MonolaneError
-from monolane.jobs import Job
+from monolane.jobs import Job, JobError, Token
 from monolane.kernel import abi
 from monolane.kernel.launch import Kernel, Profile
 from monolane.kernel.machine import UNTRIED, WAY_OUT, Machine
@@ -30,7 +29,7 @@ from monolane.weights.parameters import Parameter, Weights
 from monolane.weights.tiles import tiled
 
 
-class KernelBackend(LocalBackend):
+class KernelBackend(Backend):
     def __init__(
         self,
         machine: Machine,
@@ -52,7 +51,7 @@ class KernelBackend(LocalBackend):
         capacity = plan_capacity(model, dtype, options, device, len(shards) * plan.weight_bytes, peers)
         self.kernel = Kernel(machine, plan, generate(plan), peers, progress)
         self._weights = torch.zeros((len(shards), plan.weight_bytes), dtype=torch.uint8, device=device)
-        self._ready(model, self._load(source, progress), capacity, peers)
+        self._set_network(model, self._load(source, progress), capacity, peers)
         launch = partial(self.kernel.launch, self._weights)
         untried = machine.info.untried or (peers.count > 1 and device.type == "cuda")
         if untried and (fault := StartupCheck(self.network, dtype, launch).fault()):
@@ -90,3 +89,37 @@ class KernelBackend(LocalBackend):
             return tiled(memory, parameter.rows, parameter.columns, tile_rows, identity[1], self.dtype)
 
         return load_weights(self.plan.model, self._shards, source, allocate, self.dtype, self.device, progress)
+
+
+class RankRun:
+    """A run in one of several processes. Each writes its own columns of `Job.logits`, which are joined at the end."""
+
+    def __init__(self, backend: KernelBackend, jobs: Sequence[Job], peers: Peers) -> None:
+        self.kernel = backend.decode(jobs)
+        self._columns = backend.local_vocab
+        self._jobs = jobs
+        self._peers = peers
+        self._counts = [0] * len(jobs)
+
+    def read(self) -> list[list[Token]]:
+        if self.kernel.over:
+            return [[] for _ in self._jobs]
+        try:
+            fresh = self.kernel.read()
+        except JobError:
+            self._join_logits()
+            raise
+        for index, tokens in enumerate(fresh):
+            self._counts[index] += len(tokens)
+        if self.kernel.over:
+            self._join_logits()
+        return fresh
+
+    def _join_logits(self) -> None:
+        own = slice(self._columns.start, self._columns.stop)
+        for job, count in zip(self._jobs, self._counts, strict=True):
+            if job.logits is not None and count:
+                with torch.inference_mode():
+                    padded = torch.zeros_like(job.logits[:count])
+                    padded[:, own] = job.logits[:count, own]
+                    job.logits[:count] = self._peers.add(padded)

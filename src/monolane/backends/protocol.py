@@ -1,5 +1,6 @@
 """What the engine asks of a backend. All calls come from the engine's one thread."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -9,7 +10,10 @@ import torch
 from monolane.errors import DeviceLostError
 from monolane.jobs import Job, PageTables, Run, Slots, Token
 from monolane.memory.sizes import Capacity
+from monolane.models.model import Model
+from monolane.peers import Peers
 from monolane.prefill.network import Network
+from monolane.weights.parameters import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,31 +37,37 @@ class BackendInfo:
         return f"{self.name} on {self.device_name}" + (f" ({self.note})" if self.note else "")
 
 
-class Backend(Protocol):
-    @property
-    def info(self) -> BackendInfo: ...
+class Backend(ABC):
+    """Backends differ in how they decode. All prefill with the PyTorch forward, on this process's shards."""
 
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def network(self) -> Network: ...
+    info: BackendInfo
+    dtype: torch.dtype
+    device: torch.device
+    network: Network
 
     def prefill(self, tokens: Sequence[int], start: int, pages: PageTables, slots: Slots | None = None) -> None:
         """Computes the KV of `tokens`, which stand at `start` onwards. No run may be under way."""
+        self.network.prefill(tokens, start, pages, slots)
 
     def score(
         self, tokens: Sequence[int], start: int, pages: PageTables, top: int, slots: Slots | None = None
     ) -> list[Token]:
         """Prefills all of `tokens` but the last, and returns all but the first with their logprobs."""
+        return self.network.score(tokens, start, pages, top, slots)
 
     def copy_state(self, source_slot: int, target_slot: int) -> None:
         """No run may be under way."""
+        self.network.copy_state(source_slot, target_slot)
 
+    @abstractmethod
     def decode(self, jobs: Sequence[Job]) -> Run: ...
+
+    def _set_network(
+        self, model: Model, weights: Sequence[Sequence[Weights]], capacity: Capacity, peers: Peers
+    ) -> None:
+        pools = model.cache_sizes(self.dtype, processes=peers.count).allocate(capacity, self.device)
+        self.network = Network(model, weights, pools, capacity.max_positions, peers)
+        self.network.warm()
 
 
 @runtime_checkable

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from monolane.backends.capacity import plan_capacity
-from monolane.backends.local import LocalBackend
 from monolane.backends.options import BackendOptions
-from monolane.backends.protocol import BackendInfo
+from monolane.backends.protocol import Backend, BackendInfo
 from monolane.checkpoint.source import TensorSource
 from monolane.jobs import Job, JobError, Mask, Run, Token
 from monolane.kernel.cards import datasheet_bandwidth
@@ -33,7 +32,7 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-class TorchBackend(LocalBackend):
+class TorchBackend(Backend):
     def __init__(
         self,
         model: Model,
@@ -51,7 +50,7 @@ class TorchBackend(LocalBackend):
         self.dtype = dtype
         capacity = plan_capacity(model, dtype, options, self.device, len(shards) * self._weight_bytes(model), peers)
         weights = load_weights(model, shards, source, self._allocate, dtype, self.device, progress)
-        self._ready(model, weights, capacity, peers)
+        self._set_network(model, weights, capacity, peers)
         self.info = BackendInfo(
             name="torch",
             device_name=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",

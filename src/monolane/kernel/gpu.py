@@ -9,7 +9,6 @@ from monolane.fused import is_hopper
 from monolane.kernel import abi
 from monolane.kernel.cards import datasheet_bandwidth
 from monolane.kernel.driver import GpuKernel, binary_for, driver_for, target_of
-from monolane.kernel.limits import limited
 from monolane.kernel.machine import WAY_OUT, Ended, Launcher, MachineInfo
 from monolane.memory.sizes import MAX_PREFILL_TOKENS
 from monolane.progress import Progress
@@ -21,7 +20,7 @@ _DISPLAY_RUN_S = 0.5  # a display's watchdog kills a kernel after 2 s or more. N
 class Gpu:
     def __init__(self) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
-        driver, target = driver_for(device), limited(target_of(device))
+        driver, target = driver_for(device), target_of(device)
         self.info = MachineInfo(
             name=torch.cuda.get_device_name(device),
             device=device,

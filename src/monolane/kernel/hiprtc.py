@@ -1,12 +1,15 @@
 """Compiles for AMD's GPUs with hipRTC, which PyTorch's ROCm build brings and which needs no GPU."""
 
 import ctypes
+import os
 import re
 from functools import cache
+from pathlib import Path
+
+import torch
 
 from monolane.errors import MonolaneError
 from monolane.kernel.cache import HEADERS, Build, cached_binary
-from monolane.kernel.rocm import library
 from monolane.progress import Progress, silent
 
 # Products and sums are fused only where the source says so, or a narrow and a wide pass could round differently.
@@ -54,6 +57,18 @@ def binary(source: str, architecture: str, progress: Progress = silent) -> bytes
     return cached_binary(source, compiler, HEADERS, lambda: build(source, architecture).binary, progress)
 
 
+def library_path() -> Path | None:
+    """PyTorch's own copy comes first: a second HIP runtime in the process would know nothing of its memory."""
+    beside_torch = Path(torch.__file__).parents[1]
+    roots = (beside_torch / "torch", beside_torch / "_rocm_sdk_core", Path(os.environ.get("ROCM_PATH") or "/opt/rocm"))
+    return next((path for root in roots for path in sorted((root / "lib").glob("libhiprtc.so*"))), None)
+
+
 @cache
 def _hiprtc() -> ctypes.CDLL:
-    return library("hiprtc")
+    if (path := library_path()) is None:
+        raise MonolaneError("libhiprtc.so is neither in PyTorch nor in ROCM_PATH: install PyTorch's ROCm build")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MonolaneError(f"cannot load {path}: {error}") from error

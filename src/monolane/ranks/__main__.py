@@ -1,4 +1,4 @@
-"""A follower that the leader has started. Its arguments are the descriptor of its line, and the leader's pid."""
+"""A follower that the leader has started. Its arguments are the descriptor of its connection, and the leader's pid."""
 
 import sys
 from multiprocessing.connection import Connection

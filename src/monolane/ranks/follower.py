@@ -14,21 +14,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from monolane.backends import load_backend
+from monolane.backends.kernel import RankRun
 from monolane.jobs import Job, JobError, Mask, Run
 from monolane.progress import silent
 from monolane.ranks.exchange_check import check_exchange
 from monolane.ranks.group import Group
 from monolane.ranks.messages import Assignment, Histories, PackedJob, cause_of
-from monolane.ranks.processes import hung_up, is_dead
-from monolane.ranks.runs import RankRun
+from monolane.ranks.processes import is_dead, peer_closed
 
 _TICK_S = 0.2
-_ECHO_S = 0.5  # a failure here may be the echo of another rank's death, which the leader should hear of first
+_REPORT_DELAY_S = 0.5  # a failure here may come from another rank's death, which the leader should hear of first
 _TERM_S = 3.0  # torchrun and systemd send SIGTERM to every rank, and the leader's orderly end should come first
 
 
-def follow(line: Connection, leader_pid: int) -> NoReturn:
+def follow(connection: Connection, leader_pid: int) -> NoReturn:
     """It exits with status 0 also after a failure, which is the leader's to tell."""
     for stream in (sys.stdout, sys.stderr):  # what the user's program wrote under torchrun
         with suppress(AttributeError, OSError, ValueError):
@@ -36,23 +35,23 @@ def follow(line: Connection, leader_pid: int) -> NoReturn:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: threading.Timer(_TERM_S, os._exit, [128 + signal.SIGTERM]).start())
-    threading.Thread(target=_leave_with_leader, args=(line, leader_pid), daemon=True).start()
+    threading.Thread(target=_exit_with_leader, args=(connection, leader_pid), daemon=True).start()
     try:
-        line.send(None)
-        follower = _Follower(line, line.recv())
-        line.send(None)
+        connection.send(None)
+        follower = _Follower(connection, connection.recv())
+        connection.send(None)
         while True:
-            name, *arguments = line.recv()
+            name, *arguments = connection.recv()
             getattr(follower, name)(*arguments)
     except BaseException as error:
-        time.sleep(_ECHO_S)
+        time.sleep(_REPORT_DELAY_S)
         with suppress(OSError):
-            line.send(cause_of(error))
-        _leave_with_leader(line, leader_pid)  # to leave earlier would make the others fail too, and hide the cause
+            connection.send(cause_of(error))
+        _exit_with_leader(connection, leader_pid)  # to leave earlier would make the others fail too, and hide the cause
 
 
-def _leave_with_leader(line: Connection, leader_pid: int) -> NoReturn:
-    while not hung_up(line, _TICK_S) and not is_dead(leader_pid):
+def _exit_with_leader(connection: Connection, leader_pid: int) -> NoReturn:
+    while not peer_closed(connection, _TICK_S) and not is_dead(leader_pid):
         pass
     os._exit(0)  # an orderly exit would wait for a collective or a kernel
 
@@ -60,17 +59,15 @@ def _leave_with_leader(line: Connection, leader_pid: int) -> NoReturn:
 class _Follower:
     """Its methods are the commands."""
 
-    def __init__(self, line: Connection, given: Assignment) -> None:
-        device = given.meeting.devices[given.rank]
+    def __init__(self, connection: Connection, given: Assignment) -> None:
+        device = given.rendezvous.devices[given.rank]
         if device.type == "cuda":
             torch.cuda.set_device(device)
         torch.set_num_threads(given.threads)
-        self._line = line
-        self._group = Group(given.meeting, given.rank)
-        check_exchange(self._group, device, direct=given.meeting.direct)
-        self._backend: Any = load_backend(
-            given.backend, given.checkpoint, given.model, given.options, silent, self._group
-        )
+        self._connection = connection
+        self._group = Group(given.rendezvous, given.rank)
+        check_exchange(self._group, device, direct=given.rendezvous.direct)
+        self._backend: Any = given.spec.load(silent, self._group)
         self.prefill = self._backend.prefill
         self.score = self._backend.score
         self.copy_state = self._backend.copy_state
@@ -103,7 +100,7 @@ class _Follower:
             self._profiling.enter_context(self._backend.profile())
         else:
             self._profiling.close()
-        self._line.send(None)
+        self._connection.send(None)
 
     def _with_logits(self, packed: PackedJob) -> Job:
         job, backend = self._histories.unpack(packed), self._backend

@@ -1,31 +1,89 @@
-"""The backend that the engine sees: rank 0's own, whose every call the followers repeat."""
+"""Rank 0: it starts the followers, and gives the engine its own backend, whose every call they repeat."""
 
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from monolane.backends import BackendSpec
+from monolane.backends.kernel import KernelBackend, RankRun
 from monolane.backends.protocol import Backend
 from monolane.errors import DeviceLostError, MonolaneError
 from monolane.jobs import Job, JobError, Mask, PageTables, Run, Slots, Token
+from monolane.kernel.launch import Profile
 from monolane.peers import Peers
-from monolane.ranks.crew import Crew
-from monolane.ranks.messages import Histories
-from monolane.ranks.runs import RankRun
-
-if TYPE_CHECKING:
-    from monolane.backends.kernel import KernelBackend
-    from monolane.kernel.launch import Profile
+from monolane.progress import Advance, Progress
+from monolane.ranks.group import Rendezvous
+from monolane.ranks.messages import Assignment, Histories
+from monolane.ranks.processes import Child, Process
+from monolane.ranks.supervisor import Supervisor
+from monolane.ranks.torchrun import join_torchrun
 
 _ABORT_S = 10.0
 _UNTRIED = "not yet run on several GPUs"
 
 
-class Leader:
-    def __init__(self, own: Backend, crew: Crew, peers: Peers) -> None:
-        self.crew = crew
+def start_ranks(spec: BackendSpec, devices: Sequence[torch.device], progress: Progress) -> Backend:
+    """The checkpoint's files must be on the disk by now. No follower needs them once this has returned."""
+    supervisor = Supervisor(_followers(len(devices)))
+    try:
+        with progress("Starting the ranks", None):
+            supervisor.await_ready()
+            rendezvous = Rendezvous.hosted(devices, direct=spec.name != "torch")
+            portable = replace(spec, checkpoint=spec.checkpoint.for_another_process())
+            for process in supervisor.processes:
+                supervisor.send([process], Assignment(process.rank, rendezvous, portable, torch.get_num_threads()))
+            group = supervisor.join_group(rendezvous)
+        own = spec.load(_checking(progress, supervisor), group)
+        supervisor.await_ready()
+        supervisor.loaded = True
+        return TorchLeader(own, supervisor, group) if spec.name == "torch" else KernelLeader(own, supervisor, group)
+    except BaseException as error:
+        try:
+            if isinstance(error, Exception) and (supervisor.loss or not isinstance(error, MonolaneError)):
+                raise supervisor.blame(error) from error
+            raise
+        finally:
+            supervisor.close()
+
+
+def _followers(ranks: int) -> Sequence[Process]:
+    """Followers that torchrun started exit when their model is closed, so later models start their own."""
+    waiting = join_torchrun(ranks)
+    processes = waiting[:]
+    waiting.clear()
+    try:
+        while len(processes) < ranks - 1:
+            processes.append(Child(1 + len(processes)))
+    except OSError as error:
+        Supervisor(processes).close()
+        raise MonolaneError(f"cannot start the process of rank {1 + len(processes)}: {error}") from error
+    return processes
+
+
+def _checking(progress: Progress, supervisor: Supervisor) -> Progress:
+    """A long load ends at its next step when a follower has failed."""
+
+    @contextmanager
+    def step(title: str, total_bytes: int | None) -> Iterator[Advance]:
+        with progress(title, total_bytes) as advance:
+
+            def checked(done_bytes: int) -> None:
+                supervisor.check()
+                advance(done_bytes)
+
+            yield checked
+
+    return step
+
+
+class Leader(Backend):
+    def __init__(self, own: Backend, supervisor: Supervisor, peers: Peers) -> None:
+        self.supervisor = supervisor
         self.dtype, self.device, self.network = own.dtype, own.device, own.network
         bandwidth = own.info.bandwidth_bytes_per_s
         notes = (own.info.note, _UNTRIED if own.device.type == "cuda" else None)
@@ -39,63 +97,63 @@ class Leader:
         self._own = own
         self._peers = peers
         self._histories = Histories()
-        self._dismiss = weakref.finalize(self, crew.close)
+        self._end_ranks = weakref.finalize(self, supervisor.close)
 
     def prefill(self, tokens: Sequence[int], start: int, pages: PageTables, slots: Slots | None = None) -> None:
-        with self.crew.together("prefill", tokens, start, pages, slots):
+        with self.supervisor.in_lockstep("prefill", tokens, start, pages, slots):
             self._own.prefill(tokens, start, pages, slots)
 
     def score(
         self, tokens: Sequence[int], start: int, pages: PageTables, top: int, slots: Slots | None = None
     ) -> list[Token]:
-        with self.crew.together("score", tokens, start, pages, top, slots):
+        with self.supervisor.in_lockstep("score", tokens, start, pages, top, slots):
             return self._own.score(tokens, start, pages, top, slots)
 
     def copy_state(self, source_slot: int, target_slot: int) -> None:
-        with self.crew.together("copy_state", source_slot, target_slot):
+        with self.supervisor.in_lockstep("copy_state", source_slot, target_slot):
             self._own.copy_state(source_slot, target_slot)
 
     def watch(self, on_loss: Callable[[DeviceLostError], None]) -> None:
-        self.crew.on_loss = on_loss
-        if loss := self.crew.loss:
+        self.supervisor.on_loss = on_loss
+        if loss := self.supervisor.loss:
             on_loss(loss)
 
     def close(self) -> None:
-        self._dismiss()
+        self._end_ranks()
 
 
 class TorchLeader(Leader):
     def decode(self, jobs: Sequence[Job]) -> Run:
-        with self.crew.together("decode", [self._histories.pack(job) for job in jobs]):
-            return _TorchRun(self._own.decode(jobs), self.crew)
+        with self.supervisor.in_lockstep("decode", [self._histories.pack(job) for job in jobs]):
+            return _TorchRun(self._own.decode(jobs), self.supervisor)
 
 
 class _TorchRun:
     """Every rank gathers the same logits and samples the same token, so all stay in step on these calls alone."""
 
-    def __init__(self, own: Run, crew: Crew) -> None:
+    def __init__(self, own: Run, supervisor: Supervisor) -> None:
         self._own = own
-        self._crew = crew
+        self._crew = supervisor
 
     @property
     def over(self) -> bool:
         return self._own.over
 
     def read(self) -> list[list[Token]]:
-        with self._crew.together("read"):
+        with self._crew.in_lockstep("read"):
             return self._own.read()
 
     def send_mask(self, job: int, mask: Mask) -> None:
-        with self._crew.together("send_mask", job, mask):
+        with self._crew.in_lockstep("send_mask", job, mask):
             self._own.send_mask(job, mask)
 
     def stop(self) -> None:
-        with self._crew.together("stop"):
+        with self._crew.in_lockstep("stop"):
             self._own.stop()
 
 
 class KernelLeader(Leader):
-    _own: "KernelBackend"
+    _own: KernelBackend
 
     def __getattr__(self, name: str) -> Any:
         """`kernel`, `plan` and whatever else a measurement reads."""
@@ -104,8 +162,8 @@ class KernelLeader(Leader):
     def decode(self, jobs: Sequence[Job]) -> Run:
         run = None
         try:
-            with self.crew.together("launch", [self._histories.pack(job) for job in jobs]):
-                run = _KernelRun(RankRun(self._own, jobs, self._peers), self.crew)
+            with self.supervisor.in_lockstep("launch", [self._histories.pack(job) for job in jobs]):
+                run = _KernelRun(RankRun(self._own, jobs, self._peers), self.supervisor)
         except DeviceLostError:
             if run:
                 run.abort()
@@ -113,23 +171,23 @@ class KernelLeader(Leader):
         return run
 
     @contextmanager
-    def profile(self) -> Iterator["Profile"]:
+    def profile(self) -> Iterator[Profile]:
         """Rank 0's clocks. All ranks run the same build, and none may still be compiling it when another launches."""
         with ExitStack() as stack:
-            with self.crew.together("profile", True):
+            with self.supervisor.in_lockstep("profile", True):
                 profile = stack.enter_context(self._own.profile())
-                self.crew.await_ready()
+                self.supervisor.await_ready()
             try:
                 yield profile
             finally:
-                with self.crew.together("profile", False):
-                    self.crew.await_ready()
+                with self.supervisor.in_lockstep("profile", False):
+                    self.supervisor.await_ready()
 
 
 class _KernelRun:
-    def __init__(self, run: RankRun, crew: Crew) -> None:
+    def __init__(self, run: RankRun, supervisor: Supervisor) -> None:
         self._run = run
-        self._crew = crew
+        self._crew = supervisor
         self.send_mask = run.kernel.send_mask
         self.stop = run.kernel.stop
 
@@ -139,7 +197,7 @@ class _KernelRun:
 
     def read(self) -> list[list[Token]]:
         try:
-            with self._crew.together():
+            with self._crew.in_lockstep():
                 return self._run.read()
         except DeviceLostError:
             self.abort()

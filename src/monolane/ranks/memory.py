@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from monolane.kernel.driver import driver_for
 
 
 @contextmanager
-def nameless_file(size_bytes: int) -> Iterator[tuple[int, int]]:
+def anonymous_file(size_bytes: int) -> Iterator[tuple[int, int]]:
     """Zeros that any process of this user can map until the block ends, given this pid and descriptor."""
     descriptor = os.memfd_create("monolane")
     try:
@@ -49,8 +50,11 @@ class GpuMemory:
         address = self._driver.allocate(size_bytes)
         self._releases.callback(self._driver.free, address)
         handle = self._driver.export(address)
+        layout = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        # PyTorch makes a tensor of this without a copy. The tensor keeps it alive, and so this object too.
+        array = SimpleNamespace(__cuda_array_interface__=layout, owner=self)
         with torch.cuda.device(self._device):
-            memory = torch.as_tensor(_DeviceBytes(address, size_bytes, self), device=self._device).zero_()
+            memory = torch.as_tensor(array, device=self._device).zero_()
             torch.cuda.synchronize()  # before any other rank may write
         return memory, handle
 
@@ -66,16 +70,3 @@ class GpuMemory:
         driver.register(host.data_ptr(), host.nbytes)
         self._releases.callback(lambda: driver.unregister(host.data_ptr()))  # and it stays mapped until then
         return driver.seen_at(host.data_ptr())
-
-
-class _DeviceBytes:
-    """What PyTorch makes a tensor of without a copy. The tensor keeps it, and so `owner`, alive."""
-
-    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
-        self._owner = owner
-        self.__cuda_array_interface__ = {
-            "shape": (size_bytes,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }

@@ -1,4 +1,4 @@
-"""What goes over a line. Down: an `Assignment`, then commands. Up: None for "ready", or the cause of a failure."""
+"""What the leader sends: an `Assignment`, then commands. A follower answers None for "ready", or why it failed."""
 
 from array import array
 from collections import OrderedDict
@@ -7,27 +7,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from monolane.backends.options import BackendOptions
-from monolane.checkpoint.folder import Checkpoint
+from monolane.backends import BackendSpec
 from monolane.errors import MonolaneError
 from monolane.jobs import Job
-from monolane.models.model import Model
-from monolane.ranks.group import Meeting
+from monolane.ranks.group import Rendezvous
 
 _REMEMBERED = 64  # sequences; where more than that take turns, they are short
 _CAUSE_CHARACTERS = 1000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Assignment:
     """The leader decides everything, so that no follower can come to another view."""
 
     rank: int
-    meeting: Meeting
-    checkpoint: Checkpoint
-    model: Model
-    backend: str
-    options: BackendOptions
+    rendezvous: Rendezvous
+    spec: BackendSpec
     threads: int  # on a CPU, the order of a sum may depend on it
 
 
@@ -40,7 +35,10 @@ class PackedJob:
 
 
 class Histories:
-    """The tokens of recent jobs, alike on both sides: a run may restart every 10 ms, and a context is 500 KB."""
+    """The tokens of recent jobs, kept on both sides so that only new ones are sent.
+
+    A run may restart every 10 ms, and a context is 500 KB.
+    """
 
     def __init__(self) -> None:
         self._known: OrderedDict[tuple[int, int], bytes] = OrderedDict()

@@ -1,4 +1,4 @@
-"""The leader's hold on a follower's process, and each side's way to see that the other has ended."""
+"""The leader's handle on a follower's process, and how each side sees that the other has ended."""
 
 import logging
 import os
@@ -24,32 +24,32 @@ _log = logging.getLogger(__name__)
 class Process:
     """A follower that torchrun started. `Child` is one that we did."""
 
-    def __init__(self, rank: int, pid: int, line: Connection) -> None:
+    def __init__(self, rank: int, pid: int, connection: Connection) -> None:
         self.rank = rank
         self.pid = pid
-        self.line = line
-        with socket_of(line) as end:
+        self.connection = connection
+        with socket_of(connection) as end:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", STALL_S, 0))
 
     def __str__(self) -> str:
         return f"rank {self.rank} (process {self.pid})"
 
-    def fate(self) -> str:
-        """What became of a process whose line has closed."""
+    def exit_reason(self) -> str:
+        """What became of a process whose connection has closed."""
         return "has died"
 
-    def dismiss(self) -> None:
+    def terminate(self) -> None:
         """Torchrun kills the leader when any process fails, so this one gets the chance to exit by itself."""
-        with suppress(OSError), socket_of(self.line) as end:
+        with suppress(OSError), socket_of(self.connection) as end:
             end.shutdown(socket.SHUT_WR)
         self._signal(signal.SIGCONT)
 
     def reap(self) -> None:
-        if not hung_up(self.line, _GRACE_S):
+        if not peer_closed(self.connection, _GRACE_S):
             self._signal(signal.SIGKILL)
 
     def _signal(self, number: signal.Signals) -> None:
-        if not hung_up(self.line, 0):  # or else the pid may be another's by now
+        if not peer_closed(self.connection, 0):  # or else the pid may be another's by now
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
@@ -72,21 +72,21 @@ class Child(Process):
                 process_group=0,
             )
             super().__init__(rank, self._process.pid, Connection(ours.detach()))
-        self._last_words = ""
+        self._last_output = ""
         self._relay = threading.Thread(target=self._log_output, name="monolane-rank-output", daemon=True)
         self._relay.start()
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         try:
             status = self._process.wait(_GRACE_S)
         except subprocess.TimeoutExpired:
-            return super().fate()
+            return super().exit_reason()
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         self._await_output()
-        return f"exited with status {status}" + (f": {self._last_words}" if self._last_words else "")
+        return f"exited with status {status}" + (f": {self._last_output}" if self._last_output else "")
 
-    def dismiss(self) -> None:
+    def terminate(self) -> None:
         """It holds nothing that the system does not take back."""
         if self._process.poll() is None:
             with suppress(ProcessLookupError):
@@ -106,25 +106,25 @@ class Child(Process):
         with self._process.stdout as output:
             while line := output.readline(_LINE_CHARACTERS):
                 if line := line.rstrip():
-                    self._last_words = line
+                    self._last_output = line
                     _log.warning("rank %d: %s", self.rank, line)
 
 
-def socket_of(line: Connection) -> socket.socket:
-    end = socket.socket(fileno=os.dup(line.fileno()))
-    end.setblocking(True)  # the copy shares its mode with the line
+def socket_of(connection: Connection) -> socket.socket:
+    end = socket.socket(fileno=os.dup(connection.fileno()))
+    end.setblocking(True)  # the copy shares its mode with the connection
     return end
 
 
-def hung_up(line: Connection, wait_s: float) -> bool:
+def peer_closed(connection: Connection, wait_s: float) -> bool:
     """Whether the other side has closed its end, though there may be more to read."""
     poller = select.poll()
-    poller.register(line, select.POLLRDHUP)
+    poller.register(connection, select.POLLRDHUP)
     return bool(poller.poll(wait_s * 1000))
 
 
 def is_dead(pid: int) -> bool:
-    """A line alone would not tell if its process has forked."""
+    """A connection alone would not tell if its process has forked."""
     return _state(pid) in ("Z", "X")
 
 

@@ -12,12 +12,12 @@ from monolane.errors import MonolaneError
 from monolane.ranks.follower import follow
 from monolane.ranks.processes import Process
 
-_PATIENCE_S = 1800  # torch.distributed's own, for programs whose ranks do different work first
+_TIMEOUT_S = 1800  # torch.distributed's own, for programs whose ranks do different work first
 _RETRY_S = 0.05
 _JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
 
-def enlist(ranks: int) -> list[Process]:
+def join_torchrun(ranks: int) -> list[Process]:
     """Rank 0 gets the followers that torchrun started and that no model has taken yet. They never return from here."""
     if not all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
         return []
@@ -32,10 +32,10 @@ def enlist(ranks: int) -> list[Process]:
     address = f"\0monolane-{job}"  # an abstract socket has no file to leave behind
     try:
         if rank > 0:
-            line = _call(address)
-            line.send((rank, os.getpid()))
-            follow(line, leader_pid=line.recv())
-        return _welcome(address, ranks)
+            connection = _connect_to_leader(address)
+            connection.send((rank, os.getpid()))
+            follow(connection, leader_pid=connection.recv())
+        return _accept_followers(address, ranks)
     except (OSError, EOFError) as error:
         raise MonolaneError(f"rank {rank} could not meet torchrun's other processes: {error}") from error
 
@@ -49,33 +49,33 @@ def _number(name: str, default: int | None = None) -> int:
 
 
 @functools.cache
-def _welcome(address: str, ranks: int) -> list[Process]:
+def _accept_followers(address: str, ranks: int) -> list[Process]:
     processes: list[Process] = []
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen(ranks)
-        listener.settimeout(_PATIENCE_S)
+        listener.settimeout(_TIMEOUT_S)
         while len(processes) < ranks - 1:
             with listener.accept()[0] as end:
-                if line := _trusted(end):
-                    rank, pid = line.recv()
-                    line.send(os.getpid())
-                    processes.append(Process(rank, pid, line))
+                if connection := _from_same_user(end):
+                    rank, pid = connection.recv()
+                    connection.send(os.getpid())
+                    processes.append(Process(rank, pid, connection))
     return sorted(processes, key=lambda process: process.rank)
 
 
-def _call(address: str) -> Connection:
-    deadline_s = time.monotonic() + _PATIENCE_S
+def _connect_to_leader(address: str) -> Connection:
+    deadline_s = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline_s:
         with socket.socket(socket.AF_UNIX) as end:
-            if end.connect_ex(address) == 0 and (line := _trusted(end)):
-                return line
+            if end.connect_ex(address) == 0 and (connection := _from_same_user(end)):
+                return connection
         time.sleep(_RETRY_S)
     raise TimeoutError("rank 0 did not come")
 
 
-def _trusted(end: socket.socket) -> Connection | None:
-    """Any user can reach an abstract socket, and a line carries pickles."""
+def _from_same_user(end: socket.socket) -> Connection | None:
+    """Any user can reach an abstract socket, and a connection carries pickles."""
     credentials = struct.Struct("iII")
     _, user, _ = credentials.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
     end.setblocking(True)

@@ -12,33 +12,33 @@ from multiprocessing import connection
 from monolane.errors import DeviceLostError
 from monolane.jobs import JobError
 from monolane.ranks.exchange_check import BROKEN_LINK, check_exchange
-from monolane.ranks.group import Group, Meeting
+from monolane.ranks.group import Group, Rendezvous
 from monolane.ranks.messages import cause_of
 from monolane.ranks.processes import STALL_S, Process, is_dead, is_stopped
 
-# The watch counts its ticks and reads no clock, so the time for which Ctrl-Z holds the leader is nobody's stall.
+# The watchdog counts its ticks and reads no clock, so a leader that Ctrl-Z has suspended blames no follower.
 _TICK_S = 0.2
 _STOPPED_S = 3  # a profiler stops a process too, but for less
-_VERDICT_S = 1.0  # the leader's own error may be the echo of a follower's death, which the watch sees by then
+_BLAME_S = 1.0  # the leader's own error may come from a follower's death, which the watchdog sees by then
 _JOIN_S = 15.0
-_MEETING_S = 180  # NCCL takes up to a minute to set up eight GPUs, and waits for ever on a link that is broken
+_RENDEZVOUS_S = 180  # NCCL takes up to a minute to set up eight GPUs, and waits for ever on a link that is broken
 
 
-class Crew:
+class Supervisor:
     """Ranks that are out of step cannot get back into it, so any failure but a `JobError` is the end of all."""
 
     def __init__(self, processes: Sequence[Process]) -> None:
         self.processes = processes
         self.loaded = False  # until then, a rank may keep the others waiting for any time
         self.on_loss: Callable[[DeviceLostError], None] | None = None
-        self._causes: list[str] = []  # the first counts
+        self._causes: list[str] = []  # only the first is reported
         self._lost = threading.Event()
         self._readiness = threading.Semaphore(0)
         self._sending = threading.Lock()
         self._group: Group | None = None
         self._pid = os.getpid()
-        self._watcher = threading.Thread(target=self._watch, name="monolane-ranks", daemon=True)
-        self._watcher.start()
+        self._watchdog = threading.Thread(target=self._watch, name="monolane-ranks", daemon=True)
+        self._watchdog.start()
 
     @property
     def loss(self) -> DeviceLostError | None:
@@ -49,7 +49,7 @@ class Crew:
             raise loss
 
     @contextmanager
-    def together(self, *command: object) -> Iterator[None]:
+    def in_lockstep(self, *command: object) -> Iterator[None]:
         """The followers carry out the command, if there is one, while the block runs."""
         self.check()
         try:
@@ -68,9 +68,9 @@ class Crew:
         with self._sending:
             for process in processes:
                 try:
-                    process.line.send_bytes(data)
+                    process.connection.send_bytes(data)
                 except BlockingIOError:
-                    self._lose(f"{process} has stalled: it took no command for {STALL_S} s")
+                    self._end_all(f"{process} has stalled: it took no command for {STALL_S} s")
                     raise
 
     def await_ready(self) -> None:
@@ -78,47 +78,47 @@ class Crew:
             while not self._readiness.acquire(timeout=_TICK_S):
                 self.check()
 
-    def meet(self, meeting: Meeting) -> Group:
+    def join_group(self, rendezvous: Rendezvous) -> Group:
         """Joins the group and checks its exchange. Nothing can interrupt that, so it gets a thread to abandon."""
         joined: Future[Group] = Future()
 
         def join() -> None:
             try:
-                self._group = group = Group(meeting, 0)
-                check_exchange(group, meeting.devices[0], direct=meeting.direct)
+                self._group = group = Group(rendezvous, 0)
+                check_exchange(group, rendezvous.devices[0], direct=rendezvous.direct)
                 joined.set_result(group)
             except Exception as error:
                 joined.set_exception(error)
 
-        threading.Thread(target=join, name="monolane-meeting", daemon=True).start()
-        for _ in range(round(_MEETING_S / _TICK_S)):
+        threading.Thread(target=join, name="monolane-rendezvous", daemon=True).start()
+        for _ in range(round(_RENDEZVOUS_S / _TICK_S)):
             if wait([joined], _TICK_S).done:
                 break
             self.check()
         else:
-            self._lose(f"the ranks' first exchange did not end within {_MEETING_S} s: {BROKEN_LINK}")
+            self._end_all(f"the ranks' first exchange did not end within {_RENDEZVOUS_S} s: {BROKEN_LINK}")
         self.check()
         return joined.result()
 
     def blame(self, error: Exception) -> DeviceLostError:
-        """Ends the crew over an error of the leader's, and names the rank that it comes from."""
-        if not self._lost.wait(_VERDICT_S):
-            self._lose(f"rank 0 failed: {cause_of(error)}")
+        """Ends all ranks over an error of the leader's, and names the rank that it comes from."""
+        if not self._lost.wait(_BLAME_S):
+            self._end_all(f"rank 0 failed: {cause_of(error)}")
         return DeviceLostError(self._causes[0])
 
     def close(self) -> None:
         """From any thread, any number of times."""
         if os.getpid() == self._pid:  # a fork of the leader also gets here when it exits
             self.on_loss = None
-            self._lose("the other ranks have been dismissed")
-            if self._watcher is not threading.current_thread():
-                self._watcher.join(_JOIN_S)  # if Python exited while it destroys the group, the process would abort
+            self._end_all("the other ranks have been dismissed")
+            if self._watchdog is not threading.current_thread():
+                self._watchdog.join(_JOIN_S)  # if Python exited while it destroys the group, the process would abort
 
-    def _lose(self, cause: str) -> None:
+    def _end_all(self, cause: str) -> None:
         self._causes.append(cause)
         self._lost.set()
         for process in self.processes:
-            process.dismiss()
+            process.terminate()
         if on_loss := self.on_loss:
             on_loss(DeviceLostError(self._causes[0]))
         for process in self.processes:
@@ -130,24 +130,24 @@ class Crew:
         """No heartbeats: they would need the follower's GIL, which an import or a compiler can hold for long."""
         ticks: Counter[tuple[str, int]] = Counter()  # how long each sign of a stall has lasted
         while not self._causes:
-            if cause := self._hear() or self._look(ticks):
-                self._lose(cause)
+            if cause := self._find_failure() or self._find_stall(ticks):
+                self._end_all(cause)
 
-    def _hear(self) -> str | None:
-        talking = connection.wait([process.line for process in self.processes], _TICK_S)
+    def _find_failure(self) -> str | None:
+        readable = connection.wait([process.connection for process in self.processes], _TICK_S)
         for process in self.processes:
             with suppress(EOFError, OSError):
-                if process.line in talking:
-                    if failure := process.line.recv():
+                if process.connection in readable:
+                    if failure := process.connection.recv():
                         return f"{process} failed: {failure}"
                     self._readiness.release()
                     continue
                 if not is_dead(process.pid):
                     continue
-            return f"{process} {process.fate()}"
+            return f"{process} {process.exit_reason()}"
         return None
 
-    def _look(self, ticks: Counter[tuple[str, int]]) -> str | None:
+    def _find_stall(self, ticks: Counter[tuple[str, int]]) -> str | None:
         group = self._group if self.loaded else None
         awaited = group.awaited if group else None
         signs = [("stopped", process.rank) for process in self.processes if is_stopped(process.pid)]
@@ -159,6 +159,7 @@ class Crew:
             if ticks["stopped", process.rank] * _TICK_S > _STOPPED_S:
                 return f"{process} has stalled: it has been stopped for {_STOPPED_S} s"
         if group and awaited is not None and ticks["awaited", awaited] * _TICK_S > STALL_S:
-            late = next((str(process) for process in self.processes if process.rank in group.laggards), "a rank's GPU")
+            stragglers = (str(process) for process in self.processes if process.rank in group.stragglers)
+            late = next(stragglers, "a rank's GPU")
             return f"{late} has stalled: the others have waited {STALL_S} s for it"
         return None
