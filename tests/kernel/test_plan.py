@@ -7,7 +7,6 @@ from monolane.kernel.source import generate
 from monolane.kernel.target import Target
 from monolane.models import describe
 from monolane.weights import tiles
-from monolane.weights.tiles import TiledMatrix
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -49,7 +48,7 @@ def test_layers_with_a_window_and_without_share_their_code(tmp_path):
 def test_a_tiled_matrix_multiplies_like_a_plain_one_also_in_pieces(monkeypatch):
     monkeypatch.setattr(tiles, "_UNPACKED_BYTES", 2500)
     plain, x, bias = (torch.randint(-3, 4, shape).bfloat16() for shape in ((50, 48), (5, 48), (50,)))
-    matrix = TiledMatrix.over(torch.zeros(4000, dtype=torch.bfloat16), rows=50, columns=48, tile_rows=12)
+    matrix = tiles.tiled(torch.zeros(8000, dtype=torch.uint8), 50, 48, 12, None, torch.bfloat16)
     order = torch.randperm(50)
     matrix.write(order, plain[order])
     assert torch.equal(matrix.read(torch.arange(50)), plain)

@@ -1,4 +1,4 @@
-"""The kernel that unpacks the matrices of `checkpoint.tiles` into plain rows."""
+"""The kernel that unpacks the matrices of `weights.tiles` into plain rows."""
 
 import triton
 import triton.language as tl

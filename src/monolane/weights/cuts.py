@@ -50,9 +50,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Cut:
-    rows: tuple[
-        Partition, ...
-    ] = ()  # one after another, counted as in `Parameter.spans`; none if each shard has every row
+    # One after another, counted as in `Parameter.spans`; none if each shard has every row.
+    rows: tuple[Partition, ...] = ()
     columns: Partition | None = None
     format: Format | None = None  # of the whole rows, which are quantised before they are cut
 

@@ -1,6 +1,7 @@
 """A matrix laid out for the kernel. It is the only copy: prefill unpacks it piece by piece."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -31,64 +32,102 @@ def tiled(memory: Tensor, rows: int, columns: int, tile_rows: int, format: Forma
     tiles = -(-rows // tile_rows)
     memory = memory[: tiles * tile_rows * row_bytes]
     if format is None:
-        return TiledMatrix.over(memory.view(dtype), rows, columns, tile_rows)
+        return TiledMatrix(rows, tile_rows, memory.view(dtype).view(tiles, -1, tile_rows, _VEC_VALUES))
     records = memory.view(tiles, -(-columns // format.group), -1)
     code_bytes = tile_rows * format.group * format.bits // 8
     vecs = records[..., :code_bytes].unflatten(2, (-1, tile_rows, _VEC_BYTES)).permute(0, 3, 1, 2, 4)
-    return PackedMatrix(vecs, records[..., code_bytes:].view(torch.int32).transpose(1, 2), rows, columns, format, dtype)
+    scales = records[..., code_bytes:].view(torch.int32).transpose(1, 2)
+    return PackedMatrix(rows, tile_rows, vecs, scales, columns, format, dtype)
 
 
 @dataclass(frozen=True)
-class TiledMatrix:
-    """Rows in tiles, each tile contiguous so that it streams in long copies."""
+class _Tiled(ABC):
+    """The products on a matrix in tiles. They unpack one piece at a time, so that their scratch is bounded."""
 
-    tiles: Tensor  # [tile, columns / 8, row in tile, 8]; the last tile is padded with rows of zeros
     rows: int
-
-    @classmethod
-    def over(cls, memory: Tensor, rows: int, columns: int, tile_rows: int) -> "TiledMatrix":
-        """`memory` is flat, zeroed, and starts with room for the matrix."""
-        shape = torch.Size((-(-rows // tile_rows), columns // _VEC_VALUES, tile_rows, _VEC_VALUES))
-        return cls(memory[: shape.numel()].view(shape), rows)
-
-    def write(self, rows: Tensor, values: Slab) -> None:
-        tile_rows = self.tiles.shape[2]
-        vecs = weights_of(values).to(self.tiles.dtype).unflatten(1, (-1, _VEC_VALUES))
-        self.tiles[rows // tile_rows, :, rows % tile_rows] = vecs
-
-    def read(self, rows: Tensor) -> Tensor:
-        tile_rows = self.tiles.shape[2]
-        return self.tiles[rows // tile_rows, :, rows % tile_rows].flatten(1)
+    tile_rows: int
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        tile_rows = self.tiles.shape[2]
-
-        def unpack(first: int, end: int) -> Tensor:
+        def product(first: int, end: int) -> Tensor:
             if fused.takes(x):
-                return fused.tiles.unpack(self.tiles, tile_rows, 16, _VEC_VALUES, first, end, like=x)
-            return self._unpack(self.tiles[_tiles(first, end, tile_rows)])[: end - first]
+                piece = self._unpack_fused(first, end, x)
+            else:
+                piece = self._unpack(lambda tiles: tiles[self._tiles(first, end)], x.dtype)[: end - first]
+            return torch.nn.functional.linear(x, piece, None if bias is None else bias[first:end])
 
-        return _multiply_in_pieces(x, bias, unpack, self.rows, tile_rows, x.itemsize)
+        step = _piece_rows(self.tile_rows, x.shape[1] * self._scratch_bytes(x, grouped=False))
+        products = [product(first, min(first + step, self.rows)) for first in range(0, self.rows, step)]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
     def multiply_grouped(self, x: Tensor, ends: Tensor) -> Tensor:
-        tile_rows, height = self.tiles.shape[2], self.rows // len(ends)
+        """A piece is the same rows of every expert. Were it some of the experts, the host would need their runs."""
+        count, height = len(ends), self.rows // len(ends)
+        assert height % self.tile_rows == 0, "no tile is shared by two experts"
+        experts: Tensor | slice = slice(None)
+        if not x.is_cuda and not fused.takes(x):  # here the host knows at no cost which experts were chosen
+            experts = ends.diff(prepend=ends.new_zeros(1)).nonzero()[:, 0]
+            ends = ends[experts]
 
-        def unpack(experts: Tensor | slice, first: int, end: int) -> Tensor:
+        def product(first: int, end: int) -> Tensor:
             if fused.takes(x):
-                return fused.tiles.unpack(self.tiles, tile_rows, 16, _VEC_VALUES, first, end, x, (ends, height))
-            return self._unpack(_of_each(self.tiles, len(ends), experts, _tiles(first, end, tile_rows)))
+                piece = self._unpack_fused(first, end, x, (ends, height))
+            else:
+                piece = self._unpack(lambda tiles: _of_each(tiles, count, experts, self._tiles(first, end)), x.dtype)
+            return grouped_product(x, piece, ends)
 
-        return _multiply_groups_in_pieces(x, ends, unpack, height, tile_rows, x.itemsize * (1 if fused.takes(x) else 2))
+        row_bytes = len(ends) * x.shape[1] * self._scratch_bytes(x, grouped=True)
+        step = _piece_rows(math.lcm(self.tile_rows, _GROUPED_ROWS), row_bytes)
+        if height <= step:
+            return product(0, height)
+        products = x.new_empty((len(x), height))
+        for first in range(0, height, step):
+            end = min(first + step, height)
+            products[:, first:end] = product(first, end)
+        return products
 
-    @staticmethod
-    def _unpack(tiles: Tensor) -> Tensor:
-        # As 16-byte elements, a vec moves in one load and one store.
-        vecs = tiles.view(torch.complex128).transpose(1, 2).contiguous()
-        return vecs.view(tiles.dtype).flatten(2).flatten(0, 1)
+    def _tiles(self, first_row: int, end_row: int) -> slice:
+        return slice(first_row // self.tile_rows, -(-end_row // self.tile_rows))
+
+    @abstractmethod
+    def _scratch_bytes(self, x: Tensor, *, grouped: bool) -> int:
+        """For each weight of a piece."""
+
+    @abstractmethod
+    def _unpack(self, select: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        """[row, column], in PyTorch. `select` picks the wanted tiles from a tensor whose first axis is the tile."""
+
+    @abstractmethod
+    def _unpack_fused(self, first: int, end: int, x: Tensor, stack: tuple[Tensor, int] | None = None) -> Tensor:
+        """See `fused.tiles.unpack`."""
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
+class TiledMatrix(_Tiled):
+    """16-bit rows in tiles, each tile contiguous so that it streams in long copies."""
+
+    tiles: Tensor  # [tile, columns / 8, row in tile, 8]; the last tile is padded with rows of zeros
+
+    def write(self, rows: Tensor, values: Slab) -> None:
+        vecs = weights_of(values).to(self.tiles.dtype).unflatten(1, (-1, _VEC_VALUES))
+        self.tiles[rows // self.tile_rows, :, rows % self.tile_rows] = vecs
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.tiles[rows // self.tile_rows, :, rows % self.tile_rows].flatten(1)
+
+    def _scratch_bytes(self, x: Tensor, *, grouped: bool) -> int:
+        return x.itemsize * (2 if grouped and not fused.takes(x) else 1)  # to select experts' tiles is to copy them
+
+    def _unpack(self, select: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        # As 16-byte elements, a vec moves in one load and one store.
+        vecs = select(self.tiles).view(torch.complex128).transpose(1, 2).contiguous()
+        return vecs.view(self.tiles.dtype).flatten(2).flatten(0, 1)
+
+    def _unpack_fused(self, first: int, end: int, x: Tensor, stack: tuple[Tensor, int] | None = None) -> Tensor:
+        return fused.tiles.unpack(self.tiles, self.tile_rows, 16, _VEC_VALUES, first, end, x, stack)
+
+
+@dataclass(frozen=True)
+class PackedMatrix(_Tiled):
     """Quantised rows in tiles.
 
     A tile is one record for each group of columns: the codes as [vec][row][16 bytes], then each row's FP32 scale, whose
@@ -100,7 +139,6 @@ class PackedMatrix:
 
     vecs: Tensor  # a view of the records: uint8 [tile, row in tile, group, vec, 16]
     scales: Tensor  # another: int32 [tile, row in tile, group]
-    rows: int
     columns: int
     format: Format
     dtype: torch.dtype  # of what `read` gives
@@ -114,53 +152,30 @@ class PackedMatrix:
         else:
             low, high = values.codes.unflatten(2, (-1, 2, 2, 8)).unbind(4)
             halves, scales = low.add(high, alpha=16), scales if values.zeros is None else scales | values.zeros
-        place = self._place(rows)
+        place = rows // self.tile_rows, rows % self.tile_rows
         vecs = halves.transpose(3, 4).flatten(3)
         self.vecs[place] = _move_bits(vecs, _MXFP4_PLACES) if self.format == MXFP4 else vecs
         self.scales[place] = scales
 
     def read(self, rows: Tensor) -> Tensor:
-        place = self._place(rows)
-        return self._unpack(self.vecs[place][None], self.scales[place][None], self.dtype)
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        tile_rows = self.vecs.shape[1]
-
-        def unpack(first: int, end: int) -> Tensor:
-            if fused.takes(x):
-                return self._unpack_fused(first, end, x)
-            tiles = _tiles(first, end, tile_rows)
-            return self._unpack(self.vecs[tiles], self.scales[tiles], x.dtype)[: end - first]
-
-        return _multiply_in_pieces(x, bias, unpack, self.rows, tile_rows, self._scratch_bytes(x))
+        return self._unpack(lambda tiles: tiles[rows // self.tile_rows, rows % self.tile_rows][None], self.dtype)
 
     def multiply_grouped(self, x: Tensor, ends: Tensor) -> Tensor:
-        tile_rows, height = self.vecs.shape[1], self.rows // len(ends)
         whole_fp8 = self.format.kind == "fp8" and self.columns % self.format.group == 0
         if len(ends) >= _MANY_EXPERTS and whole_fp8 and fused.takes(x) and fused.grouped.runs_on(x.device):
-            return fused.grouped.multiply(x, ends, self.vecs, height, tile_rows, self.format.group)
+            return fused.grouped.multiply(x, ends, self.vecs, self.rows // len(ends), self.tile_rows, self.format.group)
+        return super().multiply_grouped(x, ends)
 
-        def unpack(experts: Tensor | slice, first: int, end: int) -> Tensor:
-            if fused.takes(x):
-                return self._unpack_fused(first, end, x, (ends, height))
-            piece = (len(ends), experts, _tiles(first, end, tile_rows))
-            return self._unpack(_of_each(self.vecs, *piece), _of_each(self.scales, *piece), x.dtype)
-
-        return _multiply_groups_in_pieces(x, ends, unpack, height, tile_rows, self._scratch_bytes(x))
-
-    def _scratch_bytes(self, x: Tensor) -> int:
-        """For each weight."""
+    def _scratch_bytes(self, x: Tensor, *, grouped: bool) -> int:
         return x.itemsize + (0 if fused.takes(x) else _WORKING_BYTES[self.format.kind])
 
     def _unpack_fused(self, first: int, end: int, x: Tensor, stack: tuple[Tensor, int] | None = None) -> Tensor:
-        layout = (self.vecs.shape[1], self.format.bits, self.format.group)
+        layout = (self.tile_rows, self.format.bits, self.format.group)
         return fused.tiles.unpack(self.vecs, *layout, first, end, x, stack, mxfp4=self.format == MXFP4)
 
-    def _place(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return rows // self.vecs.shape[1], rows % self.vecs.shape[1]
-
-    def _unpack(self, vecs: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        """[row, column]. Each weight is worked out in FP32 and rounded once, as a dequantised checkpoint's would be."""
+    def _unpack(self, select: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        """Each weight is worked out in FP32 and rounded once, as a dequantised checkpoint's would be."""
+        vecs, scales = select(self.vecs), select(self.scales)
         plain = vecs.new_empty((*scales.shape, self.format.group), dtype=dtype)
         scales = scales[..., None]
         if self.format.kind == "fp8":
@@ -174,15 +189,8 @@ class PackedMatrix:
             codes &= _LOW_NIBBLES
             codes = codes.view(torch.int16).flatten(3)
             if self.format == MXFP4:
-                plain.copy_(
-                    mxfp4_weights(
-                        codes,
-                        scales.flatten()
-                        .clone(memory_format=torch.contiguous_format)
-                        .view(torch.uint8)
-                        .view(*codes.shape[:3], -1),
-                    )
-                )
+                exponents = scales.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+                plain.copy_(mxfp4_weights(codes, exponents.view(*codes.shape[:3], -1)))
             else:
                 steps = (scales & ~INT4_MAX).view(torch.float32)
                 torch.addcmul((scales & INT4_MAX).neg_() * steps, codes, steps, out=plain)  # exact: 4 bits times 20
@@ -206,49 +214,11 @@ def _moved_bits(places: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.stack([(halves >> bit & 1) << place for bit, place in enumerate(places)]).sum(dim=0).to(torch.int16)
 
 
-def _tiles(first_row: int, end_row: int, tile_rows: int) -> slice:
-    return slice(first_row // tile_rows, -(-end_row // tile_rows))
-
-
-def _multiply_in_pieces(
-    x: Tensor, bias: Tensor | None, unpack: Callable[[int, int], Tensor], rows: int, tile_rows: int, weight_bytes: int
-) -> Tensor:
-    """`unpack` gives a range of plain rows that starts a tile, and needs `weight_bytes` of scratch for each weight."""
-    piece_rows = max(1, _UNPACKED_BYTES // (tile_rows * x.shape[1] * weight_bytes)) * tile_rows
-    if rows <= piece_rows:
-        return torch.nn.functional.linear(x, unpack(0, rows), bias)
-    products = []
-    for first in range(0, rows, piece_rows):
-        end = min(first + piece_rows, rows)
-        products.append(torch.nn.functional.linear(x, unpack(first, end), None if bias is None else bias[first:end]))
-    return torch.cat(products, dim=1)
+def _piece_rows(multiple: int, row_bytes: int) -> int:
+    """How many rows to unpack at a time, if each needs so much scratch."""
+    return max(1, _UNPACKED_BYTES // (multiple * row_bytes)) * multiple
 
 
 def _of_each(tiles: Tensor, count: int, experts: Tensor | slice, which: slice) -> Tensor:
     """The same tiles of some of `count` matrices that lie one below another."""
     return tiles.view(count, -1, *tiles.shape[1:])[experts, which].flatten(0, 1)
-
-
-def _multiply_groups_in_pieces(
-    x: Tensor,
-    ends: Tensor,
-    unpack: Callable[[Tensor | slice, int, int], Tensor],
-    height: int,
-    tile_rows: int,
-    weight_bytes: int,
-) -> Tensor:
-    """A piece is the same rows of every expert. Were it some of the experts, the host would need their runs."""
-    assert height % tile_rows == 0, "no tile is shared by two experts"
-    experts: Tensor | slice = slice(None)
-    if not x.is_cuda and not fused.takes(x):  # here the host knows at no cost which experts were chosen
-        experts = ends.diff(prepend=ends.new_zeros(1)).nonzero()[:, 0]
-        ends = ends[experts]
-    step = math.lcm(tile_rows, _GROUPED_ROWS)
-    piece_rows = max(1, _UNPACKED_BYTES // (len(ends) * step * x.shape[1] * weight_bytes)) * step
-    if height <= piece_rows:
-        return grouped_product(x, unpack(experts, 0, height), ends)
-    products = x.new_empty((len(x), height))
-    for first in range(0, height, piece_rows):
-        end = min(first + piece_rows, height)
-        products[:, first:end] = grouped_product(x, unpack(experts, first, end), ends)
-    return products
