@@ -1,1 +1,1 @@
-"""Finding a checkpoint's files, reading its tensors, and the forms that weights take in memory."""
+"""Finding a checkpoint's files, and reading its settings and its tensors."""

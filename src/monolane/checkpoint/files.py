@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.source import Band
+from monolane.checkpoint.source import Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES
 
@@ -105,12 +105,11 @@ class TensorFiles:
     ) -> Iterator[torch.Tensor]:
         self.check(name, shape)
         entry = self._entries[name]
-        rows = max(1, SLAB_BYTES // (math.prod(shape[1:]) * _DTYPES[entry.dtype].itemsize))
-        start, stop = (band.start, band.stop) if band else (0, shape[0])
+        step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * _DTYPES[entry.dtype].itemsize))
         with self._opened(entry.path) as file:
             tensor = file.get_slice(name)
-            for first in range(start, stop, rows):
-                yield tensor[first : min(first + rows, stop)].to(device)
+            for rows in row_slices(shape[0], step, band):
+                yield tensor[rows].to(device)
 
     def read(self, name: str, window: tuple[slice, ...], device: torch.device) -> torch.Tensor:
         """A slice of each leading axis of a tensor of any type."""

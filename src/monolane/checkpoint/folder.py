@@ -16,8 +16,7 @@ from monolane.checkpoint.hub import Snapshot, fetch_config, fetch_description, f
 from monolane.checkpoint.jsonfile import read_object
 from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
-from monolane.checkpoint.options import CheckpointOptions
-from monolane.checkpoint.overrides import override_config, override_generation
+from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles
 from monolane.checkpoint.random import RandomTensors
 from monolane.checkpoint.schemes import Schemes, read_schemes

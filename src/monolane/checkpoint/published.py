@@ -1,6 +1,6 @@
 """Matrices that were quantised before they were published. Codes, scales and zero points are only moved."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monolane.checkpoint.files import TensorFiles
 from monolane.checkpoint.schemes import Scheme, Schemes
-from monolane.checkpoint.source import Band
+from monolane.checkpoint.source import Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES, Codes, Slab, in_groups, int4_scales, nibbles
 from monolane.weights.formats import Format
@@ -41,23 +41,16 @@ class QuantizedFiles:
         self._files = files
         self._schemes = schemes
         self._matrices: dict[str, _Stored] = {}
-        self._names = set(files.names)
+        self.dtype = files.dtype
+        self.names = set(files.names)
         for name in files.names:
             module, _, role = name.rpartition(".")
             if role in ("g_idx", "weight_g_idx"):
                 raise MonolaneError(f"activation reordering is not supported: the checkpoint has a tensor {name}")
             if role in ("qweight", "weight_packed") or (role == "weight" and files.type_of(name) == _FP8_TYPE):
                 stored = self._matrices[f"{module}.weight"] = self._locate(module, role)
-                self._names -= {name, stored.scales, stored.zeros, *(f"{module}.{each}" for each in _PASSED_OVER)}
-        self._names |= self._matrices.keys()
-
-    @property
-    def names(self) -> Set[str]:
-        return self._names
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._files.dtype
+                self.names -= {name, stored.scales, stored.zeros, *(f"{module}.{each}" for each in _PASSED_OVER)}
+        self.names |= self._matrices.keys()
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         return self._matrices[name].scheme.format(shape[-1]) if name in self._matrices else None
@@ -93,9 +86,8 @@ class QuantizedFiles:
             yield from self._files.slabs(name, shape, device, band)
             return
         step = max(1, _SLAB_CODES // (shape[1] * _WORD_CODES)) * _WORD_CODES
-        start, stop = (band.start, band.stop) if band else (0, shape[0])
-        for first in range(start, stop, step):
-            yield self._read(self._matrices[name], slice(first, min(first + step, stop)), shape, device)
+        for rows in row_slices(shape[0], step, band):
+            yield self._read(self._matrices[name], rows, shape, device)
 
     def _locate(self, module: str, role: str) -> _Stored:
         scheme, method = self._schemes.of(module), self._schemes.method

@@ -32,6 +32,12 @@ class Band:
         return (rows >= self.start) & (rows < self.stop)
 
 
+def row_slices(rows: int, step: int, band: Band | None = None) -> list[slice]:
+    """A tensor's rows, or those of its band, at most `step` at a time."""
+    start, stop = (band.start, band.stop) if band else (0, rows)
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
 class TensorSource(Protocol):
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Raises a `MonolaneError` unless the tensor is there, whole, with this shape and a type that we read."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from monolane.checkpoint.files import TensorFiles
 from monolane.checkpoint.published import QuantizedFiles
 from monolane.checkpoint.schemes import Schemes
-from monolane.checkpoint.source import STACK, Band
+from monolane.checkpoint.source import STACK, Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import MXFP4_NAN, SLAB_BYTES, Codes, Slab, joined, mxfp4_codes, nibbles
 from monolane.weights.formats import MXFP4, MXFP4_BLOCK, Format
@@ -33,18 +33,8 @@ class StackedFiles:
         self._single = QuantizedFiles(files, schemes) if schemes and not self._mxfp4 else files
         self._count = count
         self._gpt_oss = gpt_oss
-        self._names = {tall for name in self._single.names for tall in _tall_names(name)}
-
-    @property
-    def names(self) -> Set[str]:
-        return self._names
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._files.dtype
-
-    def equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
-        return self._single.equal(first, second, shape)
+        self.names = {tall for name in self._single.names for tall in _tall_names(name)}
+        self.dtype, self.equal = files.dtype, self._single.equal
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         if fused := self._fused(name):
@@ -82,8 +72,7 @@ class StackedFiles:
         members, fused, one = self._members(name), self._fused(name), (shape[0] // self._count, *shape[1:])
         band = band or Band(0, one[0], one[0])
         step = max(1, _SLAB_VALUES // math.prod((band.stop - band.start, *one[1:])))
-        for first in range(0, self._count, step):
-            experts = slice(first, min(first + step, self._count))
+        for experts in row_slices(self._count, step):
             if fused:
                 yield self._read(name, fused, experts, band, device)
                 continue
@@ -110,10 +99,10 @@ class StackedFiles:
         wanted = slice(2 * band.start, 2 * band.stop) if in_turns else slice(first + band.start, first + band.stop)
 
         def rows(stored: str, transposed: bool = False) -> Tensor:
-            values = self._files.read(
-                stored, (experts, slice(None), wanted) if transposed else (experts, wanted), device
-            )
-            values = values.mT if transposed else values
+            if transposed:
+                values = self._files.read(stored, (experts, slice(None), wanted), device).mT
+            else:
+                values = self._files.read(stored, (experts, wanted), device)
             return (values[:, half::2] if in_turns else values).flatten(0, 1)
 
         if not self._is_packed(fused):
