@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, Cache, DynamicCache, GenerationMi
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from monolane.laneformer.config import LaneformerConfig
-from monolane.laneformer.layers import Attention, FeedForward, LaneNorm
-from monolane.laneformer.rotary import Rotary
+from monolane.laneformer.layers import Attention, FeedForward, LaneNorm, Rotary
 
 
 class Exchange:

@@ -1,10 +1,10 @@
-"""From a checkpoint's config to a list of blocks. A family is one short file, and a line in the table here."""
+"""From a checkpoint's config to a list of blocks. A family is one short function, and a line in the table here."""
 
 from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
-from monolane.models import gpt_oss, laneformer, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next
+from monolane.models import gpt_oss, laneformer, llama, qwen
 from monolane.models.model import Model, Stage
 
 __all__ = ["Model", "describe"]
@@ -12,14 +12,14 @@ __all__ = ["Model", "describe"]
 _FAMILIES = {
     "gpt_oss": gpt_oss.describe,
     "laneformer": laneformer.describe,
-    "llama": llama.describe,
-    "mistral": mistral.describe,
-    "qwen2": qwen2.describe,
-    "qwen3": qwen3.describe,
-    "qwen3_5": qwen3_5.describe,
-    "qwen3_5_moe": qwen3_5.describe_moe,
-    "qwen3_moe": qwen3_moe.describe,
-    "qwen3_next": qwen3_next.describe,
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_5": qwen.qwen3_5,
+    "qwen3_5_moe": qwen.qwen3_5_moe,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen.qwen3_next,
 }
 
 
@@ -28,9 +28,8 @@ def describe(checkpoint: Checkpoint) -> Model:
     model_type = checkpoint.config.model_type.removesuffix("_text")
     if model_type not in _FAMILIES:
         raise MonolaneError(f"architecture {model_type!r} is not supported; these are: {', '.join(_FAMILIES)}")
-    heads = (
-        ("forcausallm",) if model_type == checkpoint.config.model_type else ("forcausallm", "forconditionalgeneration")
-    )
+    nested = model_type != checkpoint.config.model_type  # the text part of a larger model
+    heads = ("forcausallm", "forconditionalgeneration") if nested else ("forcausallm",)
     for architecture in checkpoint.config.architectures or ():
         if architecture.lower().replace("_", "") not in (model_type.replace("_", "") + head for head in heads):
             raise MonolaneError(f"architecture {architecture!r} is not supported: it is no plain {model_type} model")

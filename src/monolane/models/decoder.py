@@ -14,6 +14,9 @@ from monolane.models import settings
 from monolane.models.model import Model, Stage
 from monolane.models.rope import max_positions, rope_of
 
+FeedForward = Callable[[int], Mlp | Experts]
+"""Gives a layer's second block from its number, once `attention_of` has checked the hidden size."""
+
 _ATTENTION = {
     "norm": "input_layernorm.weight",
     "q_norm": "self_attn.q_norm.weight",
@@ -32,40 +35,29 @@ _EXPERTS |= {"router": "mlp.{router}.weight", "router_bias": "mlp.{router}.bias"
 _NAMES = {Attention: _ATTENTION, Mlp: _MLP, Experts: _EXPERTS}
 
 
-def dense_decoder(
-    checkpoint: Checkpoint,
-    *,
-    qkv_bias: bool = False,
-    out_bias: bool = False,
-    mlp_bias: bool = False,
-    qk_norm: bool = False,
-) -> Model:
-    settings.refuse_experts(checkpoint.config)
-
-    def mlp(_: int, hidden: int, eps: float) -> Mlp:
-        return Mlp(hidden, settings.count(checkpoint.config, "intermediate_size", settings.TILE), eps, mlp_bias)
-
-    return decoder(checkpoint, mlp, qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm)
+def dense(config: PreTrainedConfig, *, bias: bool = False) -> FeedForward:
+    """An MLP in every layer."""
+    settings.refuse_experts(config)
+    return lambda _: mlp_of(config, bias=bias)
 
 
 def decoder(
     checkpoint: Checkpoint,
-    feed_forward: Callable[[int, int, float], Mlp | Experts],
+    feed_forward: FeedForward,
     *,
-    qkv_bias: bool,
-    out_bias: bool,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
     qk_norm: bool = False,
     sinks: bool = False,
     router: str = "router",
 ) -> Model:
-    """`feed_forward` gives a layer's second block from its number, the hidden size and the norms' epsilon."""
     config = checkpoint.config
     settings.refuse_foreign_switches(config)
     attention = attention_of(config, rope_of(config, settings.head_dim(config)))
     attention = replace(attention, qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm, sinks=sinks)
     stages = []
     for layer, window in enumerate(settings.layer_windows(config)):
-        for block in (replace(attention, window=window), feed_forward(layer, attention.hidden, attention.eps)):
+        for block in (replace(attention, window=window), feed_forward(layer)):
             stages.append(layer_stage(checkpoint, layer, block, router))
     return with_ends(checkpoint, stages)
 
@@ -78,6 +70,11 @@ def attention_of(config: PreTrainedConfig, rope: Rope) -> Attention:
         raise MonolaneError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
     eps = settings.norm_eps(config)
     return Attention(hidden, heads, kv_heads, settings.head_dim(config), eps, rope)
+
+
+def mlp_of(config: PreTrainedConfig, *, bias: bool = False) -> Mlp:
+    width = settings.count(config, "intermediate_size", settings.TILE)
+    return Mlp(config.hidden_size, width, settings.norm_eps(config), bias)
 
 
 def layer_stage(checkpoint: Checkpoint, layer: int, block: Attention | Mlp | Experts, router: str = "router") -> Stage:

@@ -17,11 +17,11 @@ def describe(checkpoint: Checkpoint) -> Model:
     clamp = settings.positive(getattr(config, "swiglu_limit", 7.0), "swiglu_limit")
     count, chosen = settings.experts(config)
     multiple = MXFP4_BLOCK if checkpoint.schemes and checkpoint.schemes.method == "mxfp4" else settings.TILE
-    settings.count(config, "hidden_size", multiple)
+    hidden = settings.count(config, "hidden_size", multiple)
     width = settings.count(config, "intermediate_size", multiple)
 
-    def experts(_: int, hidden: int, eps: float) -> Experts:
-        return Experts(hidden, width, count, chosen, eps, bias=True, clamp=clamp)
+    def experts(_: int) -> Experts:
+        return Experts(hidden, width, count, chosen, settings.norm_eps(config), bias=True, clamp=clamp)
 
     bias = config.attention_bias
     return decoder(checkpoint, experts, qkv_bias=bias, out_bias=bias, sinks=True)

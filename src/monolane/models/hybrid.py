@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from monolane.blocks import Attention, DeltaNet, Experts, Mlp
+from monolane.blocks import Attention, DeltaNet, Experts
 from monolane.blocks.deltanet import HISTORY
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import settings
-from monolane.models.decoder import attention_of, layer_stage, with_ends
+from monolane.models.decoder import attention_of, layer_stage, mlp_of, with_ends
 from monolane.models.model import Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
 
@@ -43,8 +43,7 @@ def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_
             experts = _experts_of(config, attention.hidden, attention.eps)
             stages.append(_experts_stage(experts, layer_stage(checkpoint, layer, experts, router="gate")))
         else:
-            width = settings.count(config, "intermediate_size", settings.TILE)
-            stages.append(layer_stage(checkpoint, layer, Mlp(attention.hidden, width, attention.eps)))
+            stages.append(layer_stage(checkpoint, layer, mlp_of(config)))
     model = with_ends(checkpoint, stages)
     return replace(model, stages=tuple(map(_with_whole_gains, model.stages)))
 
