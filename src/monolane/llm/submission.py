@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from monolane.engine import Engine, Request, Ticket, Update
 from monolane.errors import MonolaneError
-from monolane.text.grammar.constraint import GrammarConstraint
+from monolane.text.grammar.compiler import AnyConstraint
 
 
 class Submission:
@@ -18,7 +18,7 @@ class Submission:
     def __init__(self, engine: Engine, request: Request, on_update: Callable[[Update], None]) -> None:
         self.accepted: Future[None] = Future()
         self.accepted.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it for the others
-        self._grammar = request.constraint if isinstance(request.constraint, GrammarConstraint) else None
+        self._grammar = request.constraint if isinstance(request.constraint, AnyConstraint) else None
         self._on_update = on_update
         self._ticket: Ticket | None = None
         self._cancelled = False

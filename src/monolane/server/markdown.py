@@ -202,6 +202,9 @@ def _cpu_limit(limit_s: float) -> Iterator[None]:
     def expire(*_: object) -> None:
         raise TimeoutError
 
+    if not hasattr(signal, "setitimer"):  # Windows
+        yield
+        return
     signal.signal(signal.SIGPROF, expire)
     signal.setitimer(signal.ITIMER_PROF, limit_s, 0.1)  # it repeats, in case a lexer swallows the error
     try:

@@ -1,6 +1,8 @@
 """What the playground's Markdown becomes, and the limits of the route that draws it."""
 
+import json
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -84,6 +86,12 @@ def test_drawing_only_what_is_not_settled_gives_the_drawing_of_the_whole():
         assert blocks == markdown.render(text)["blocks"], text
         settled_in_all += len(settled)
     assert settled_in_all > 150
+
+
+def test_a_system_without_a_cpu_timer_still_gets_its_markdown_drawn(monkeypatch):
+    monkeypatch.delattr(signal, "setitimer")
+    monkeypatch.delattr(signal, "SIGPROF")
+    assert outline(json.loads(markdown._reply("**a**"))["blocks"]) == "p(strong(a))"
 
 
 def test_the_route_needs_the_key_and_refuses_a_text_past_its_limit(stage):

@@ -8,13 +8,21 @@ import sys
 import threading
 import weakref
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from monolane.errors import MonolaneError, RequestError, one_line
 from monolane.text.grammar.constraint import GrammarConstraint, OutOfTimeError
+from monolane.text.grammar.in_process import InProcessConstraint
+from monolane.text.grammar.matcher import Matcher
 from monolane.text.grammar.structure import Structure
 from monolane.text.grammar.worker import Order, Vocabulary, reply_bytes
 from monolane.text.harmony.tokens import speaks_harmony
 from monolane.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+AnyConstraint = GrammarConstraint | InProcessConstraint
 
 MAX_STEP_S = 5.0  # of CPU time, to compile a grammar or to make one mask
 MAX_MEMORY_BYTES = 1 << 30  # of one answer's worker
@@ -39,16 +47,18 @@ class Grammars:
         self._quick_places = threading.Semaphore(_QUICK_COMPILES)
         self._slow_places = threading.Semaphore(_SLOW_COMPILES)
         self._server: _ForkServer | None = None
+        self._own_tokenizer: LLTokenizer | None = None  # only where there is no fork server
         self._closed = False
         self._lock = threading.Lock()
 
-    def constraint(self, structure: Structure) -> GrammarConstraint:
+    def constraint(self, structure: Structure) -> AnyConstraint:
         """Starts to compile the grammar. The first call also prepares the tokenizer, which takes a second or two."""
         if not self._eos_ids:
             raise RequestError("this model names no EOS token, so a structured answer could not end")
-        if not hasattr(os, "fork"):
-            raise RequestError(f"structured answers need a system that can fork a process, which {sys.platform} cannot")
-        constraint = GrammarConstraint(self._vocab, reply_bytes(self._size))
+        forks = hasattr(os, "fork")
+        constraint = (
+            GrammarConstraint(self._vocab, reply_bytes(self._size)) if forks else InProcessConstraint(self._vocab)
+        )
         arguments = (constraint, structure.checked())
         threading.Thread(target=self._compile, args=arguments, name="monolane-grammar", daemon=True).start()
         return constraint
@@ -64,20 +74,35 @@ class Grammars:
             if self._server:
                 self._server.end()
 
-    def _compile(self, constraint: GrammarConstraint, structure: Structure) -> None:
+    def _compile(self, constraint: AnyConstraint, structure: Structure) -> None:
         try:
-            try:
-                self._attempt(constraint, structure, self._quick_places, _QUICK_S)
-            except OutOfTimeError:
-                self._attempt(constraint, structure, self._slow_places, MAX_STEP_S)
+            if isinstance(constraint, InProcessConstraint):
+                with self._quick_places:
+                    constraint.begin(self._own_matcher(structure))
+            else:
+                self._compile_in_worker(constraint, structure)
+            if constraint.closed:
+                raise MonolaneError("the request was cancelled")
         except MonolaneError as error:
             constraint.close()
             constraint.compiled.set_exception(self._outage() or error)
-        except Exception as error:  # no room for a process or a socket, say
+        except BaseException as error:  # no room for a process or a socket, say, or a panic of llguidance's
             constraint.close()
-            constraint.compiled.set_exception(MonolaneError(f"no grammar can be compiled: {one_line(error)}"))
+            constraint.compiled.set_exception(MonolaneError(f"no grammar can be compiled: {one_line(str(error))}"))
         else:
             constraint.compiled.set_result(None)
+
+    def _own_matcher(self, structure: Structure) -> Matcher:
+        with self._lock:
+            if self._own_tokenizer is None:
+                self._own_tokenizer = self._vocabulary().tokenizer()
+        return Matcher(self._own_tokenizer, structure, self._tokenizer.controls.ids, speaks_harmony(self._tokenizer))
+
+    def _compile_in_worker(self, constraint: GrammarConstraint, structure: Structure) -> None:
+        try:
+            self._attempt(constraint, structure, self._quick_places, _QUICK_S)
+        except OutOfTimeError:
+            self._attempt(constraint, structure, self._slow_places, MAX_STEP_S)
 
     def _attempt(
         self, constraint: GrammarConstraint, structure: Structure, places: threading.Semaphore, limit_s: float
@@ -90,23 +115,23 @@ class Grammars:
                 finally:
                     places.release()
                 break
-        if constraint.closed:
-            raise MonolaneError("the request was cancelled")
 
     def _connect(self) -> socket.socket:
         with self._lock:
             if self._closed:
                 raise MonolaneError("the engine was closed")
             if self._server is None or self._server.process.poll() is not None:
-                vocabulary = Vocabulary(
-                    tokenizer_json=self._tokenizer.backend.to_str(),
-                    size=self._size,
-                    eos_ids=sorted(self._eos_ids),
-                    control_ids=dict(self._tokenizer.controls.ids),
-                    harmony=speaks_harmony(self._tokenizer),
-                )
-                self._server = _ForkServer(vocabulary)
+                self._server = _ForkServer(self._vocabulary())
             return self._server.fork()
+
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(
+            tokenizer_json=self._tokenizer.backend.to_str(),
+            size=self._size,
+            eos_ids=sorted(self._eos_ids),
+            control_ids=dict(self._tokenizer.controls.ids),
+            harmony=speaks_harmony(self._tokenizer),
+        )
 
     def _outage(self) -> MonolaneError | None:
         """Why a worker was lost, if that was no fault of its grammar."""

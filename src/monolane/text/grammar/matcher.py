@@ -1,11 +1,11 @@
-"""llguidance's hold on one answer. It runs in a worker process: see worker.py."""
+"""llguidance's hold on one answer. It runs in a worker process, where the system can fork one: see worker.py."""
 
 import dataclasses
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from monolane.errors import RequestError
+from monolane.errors import RequestError, one_line
 from monolane.text.grammar.structure import Structure
 from monolane.text.harmony.tokens import NAMESPACE
 from monolane.text.tools import MAX_NAME_CHARS, Tool
@@ -84,7 +84,7 @@ class Matcher:
         if self._matcher.is_error():
             cause = _INTERNALS.sub("", self._matcher.get_error())
             cause = next((plain for sign, plain in _CAUSES.items() if sign in cause), cause)
-            raise RequestError(f"{what}: {cause}")
+            raise RequestError(f"{what}: {one_line(cause)}")
 
 
 def _naming(structure: Structure) -> re.Pattern[str]:

@@ -53,6 +53,15 @@ class Vocabulary:
     control_ids: Mapping[str, int]
     harmony: bool
 
+    def tokenizer(self) -> "LLTokenizer":
+        """llguidance's view of it, which takes up to a second or two to build."""
+        try:
+            from llguidance import LLTokenizer
+
+            return LLTokenizer(self.tokenizer_json, self.size, self.eos_ids)
+        except (ImportError, ValueError) as error:
+            raise RequestError(f"structured answers are not available: {one_line(error)}") from error
+
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
@@ -100,11 +109,9 @@ def _prepare(vocabulary: Vocabulary) -> "LLTokenizer | str":
     import monolane.text.qwen_xml  # noqa: F401
 
     try:
-        from llguidance import LLTokenizer
-
-        return LLTokenizer(vocabulary.tokenizer_json, vocabulary.size, vocabulary.eos_ids)
-    except (ImportError, ValueError) as error:
-        return f"structured answers are not available: {one_line(error)}"
+        return vocabulary.tokenizer()
+    except RequestError as error:
+        return str(error)
 
 
 class _Worker:
