@@ -83,6 +83,9 @@ class Pipeline:
             eos_ids = corrected_eos_ids(tokenizer, eos_ids | tokenizer.eos_ids)
         self.eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < self.info.vocab)
         self._grammars = None if tokenizer is None else Grammars(tokenizer, self.info.vocab, self.eos_ids)
+        # A config may name an EOS that the tokenizer lacks, and without it no answer could end.
+        used = self.info.vocab if tokenizer is None else max(len(tokenizer), max(self.eos_ids, default=0) + 1)
+        self._vocab_limit = used if used < self.info.vocab else None
 
     @classmethod
     def open(
@@ -169,8 +172,7 @@ class Pipeline:
         if params.n != 1:
             raise RequestError("one generation has one answer, so n must be 1 here")
         sampling = resolve(params, self.checkpoint.generation, self.info.vocab)
-        if self.tokenizer is not None and len(self.tokenizer) < self.info.vocab:
-            sampling = dataclasses.replace(sampling, vocab_limit=len(self.tokenizer))
+        sampling = dataclasses.replace(sampling, vocab_limit=self._vocab_limit)
         limits = [int(limit) for limit in (params.max_tokens, self.checkpoint.max_new_tokens) if limit is not None]
         content = turn.content
         prompt = self._prompts.build(turn.input, content.json_schema if content else None)
