@@ -100,7 +100,7 @@ def test_an_option_that_we_lack_is_refused_by_name(stage, route):
     [
         (CHAT, {"options": {"mirostat": 2}}, "mirostat"),
         (CHAT, {"repeat_last_n": 8, "presence_penalty": 1}, "repeat_last_n"),
-        (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
+        (RESPONSES, {"add_special_tokens": True}, "add_special_tokens"),
         (CHAT, {"system": "Be brief."}, "system"),
         (CHAT, {"stop_sequences": ["a"]}, "stop_sequences"),
         (COMPLETIONS, {"tools": [{"function": {"name": "f"}}]}, "tools"),
@@ -120,6 +120,20 @@ def test_a_prompt_cannot_go_without_its_bos_unless_it_is_token_ids(stage, monkey
     refusal = stage.client.ask(COMPLETIONS, body_for(COMPLETIONS, add_special_tokens=False))
     assert error_of(COMPLETIONS, refusal).startswith("add_special_tokens")
     assert stage.client.ask(COMPLETIONS, body_for(COMPLETIONS, [5], add_special_tokens=False)).status == 200
+
+
+def test_a_chat_cannot_get_a_second_bos(stage, monkeypatch):
+    monkeypatch.setattr(stage.pipeline.tokenizer, "_opening_ids", [1])
+    with pytest.raises(RequestError, match=r"^add_special_tokens"):
+        turn_of(stage, CHAT, body_for(CHAT, add_special_tokens=True))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"add_special_tokens": True}, {"reasoning_format": "parsed"}, {"options": {"num_predict": -2}}]
+)
+def test_a_wish_for_what_happens_anyway_passes(stage, fields):
+    plain = body_for(CHAT, max_tokens=None)
+    assert turn_of(stage, CHAT, plain | fields) == turn_of(stage, CHAT, plain)
 
 
 @every_route

@@ -39,7 +39,7 @@ def tokenize(pipeline: Pipeline, raw: bytes) -> Json:
     if body.messages is not None:
         if body.prompt is not None:
             raise FieldError("messages", "cannot go with a prompt")
-        ids = list(pipeline.prompt_ids(chat.conversation(raw)))
+        ids = list(pipeline.prompt_ids(chat.conversation(raw, pipeline)))
     else:
         text = required(body.prompt, "prompt")
         if len(text) > MAX_TEXT_CHARS:

@@ -47,6 +47,7 @@ class Request(ChatBody, ChoicesBody):
     verbosity: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    add_special_tokens: bool = False
 
 
 def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
@@ -54,17 +55,19 @@ def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     top = (body.top_logprobs or 0) if body.logprobs else None
-    turn = body.turn(_chat(body), formats=body.formats, logprobs=top, n=body.n)
+    turn = body.turn(_chat(body, pipeline), formats=body.formats, logprobs=top, n=body.n)
     reply = ChatReply(model, body, body.speller(pipeline, top), shows_reasoning=body.shows_reasoning)
     return Translation(turns=turn.samples(), together=body.n, reply=reply, streamed=body.stream)
 
 
-def conversation(raw: bytes) -> Chat:
+def conversation(raw: bytes, pipeline: Pipeline) -> Chat:
     """What `/tokenize` renders."""
-    return _chat(Request.parse(raw))
+    return _chat(Request.parse(raw), pipeline)
 
 
-def _chat(body: Request) -> Chat:
+def _chat(body: Request, pipeline: Pipeline) -> Chat:
+    if body.add_special_tokens and pipeline.tokenizer and pipeline.tokenizer.with_bos([]):
+        raise FieldError("add_special_tokens", "a chat gets this model's BOS from its template alone")
     # `prefix` is how aider asks for the rest of an answer that was cut off, and `partial` how Kimi's clients do.
     last = body.messages[-1] if body.messages else {}
     continued = body.continue_final_message or last.get("prefix") is True or last.get("partial") is True

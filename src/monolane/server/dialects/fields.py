@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, Strict
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Strict
 
 from monolane.llm.request import Chat, Completion, Turn
 from monolane.sampling import SamplingParams
@@ -14,12 +14,15 @@ from monolane.server.dialects.structure import Format, StructureFields
 from monolane.server.dialects.unsupported import refuse_unsupported
 
 _NO_LIMIT = -1  # as llama.cpp, Ollama and LM Studio write it
+_FILL_CONTEXT = -2  # of the first two only; here it comes to the same
 _RANDOM_SEED = -1  # as vLLM, llama.cpp and Ollama write it
 
 _Biases = Annotated[
     dict[Annotated[int, Strict(False)], float],  # JSON's keys are strings
     BeforeValidator(lambda value: {} if value == [] else value),
 ]
+
+_Predict = Annotated[int, AfterValidator(lambda limit: _NO_LIMIT if limit == _FILL_CONTEXT else limit)]
 
 
 class Body(StructureFields):
@@ -43,8 +46,8 @@ class Body(StructureFields):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     max_output_tokens: int | None = None
-    n_predict: int | None = None  # llama.cpp's
-    num_predict: int | None = None  # Ollama's
+    n_predict: _Predict | None = None  # llama.cpp's
+    num_predict: _Predict | None = None  # Ollama's
     cache_salt: str | None = Field(default=None, validation_alias=AliasChoices("cache_salt", "extra_key"))
     chat_template_kwargs: Json = Field(default_factory=dict)
 

@@ -103,7 +103,7 @@ _LLAMA_CPP: Neutral = {
     "post_sampling_probs": _OFF,
     "preserved_tokens": _OFF,
     "reasoning_budget_message": _OFF,
-    "reasoning_format": ("auto", "deepseek"),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
     "repeat_penalty": (1,),
     "response_fields": _OFF,
     "return_tokens": _OFF,
