@@ -117,9 +117,16 @@ def test_the_sampling_defaults_come_from_where_the_flags_say(asked, tmp_path):
 
 def test_a_key_in_vllms_variable_still_guards_the_server(asked, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "theirs")
-    assert asked("m").server.api_key == "theirs"
+    seen = asked("m")
+    assert (seen.server.api_key, "VLLM_API_KEY" in seen.stderr, "theirs" in seen.stderr) == ("theirs", True, False)
     monkeypatch.setenv("MONOLANE_API_KEY", "ours")
-    assert asked("m").server.api_key == "ours"
+    seen = asked("m")
+    assert (seen.server.api_key, seen.stderr) == ("ours", "")
+
+
+def test_an_empty_variable_of_vllms_asks_for_no_key(asked, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert asked("m").server.api_key is None
 
 
 def test_unneeded_flags_get_a_line_for_each_reason_in_the_logs_format(asked):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -193,5 +194,7 @@ def _log_notes(notes: list[str], options: "ServerOptions") -> None:
     from monolane.server.logs import logs_to_stderr
 
     with logs_to_stderr(options):
+        if options.api_key and options.api_key == os.environ.get("VLLM_API_KEY") != os.environ.get("MONOLANE_API_KEY"):
+            _log.info("Clients must send the key in VLLM_API_KEY")  # which may have been set for another program
         for note in notes:
             _log.info("%s", note)
