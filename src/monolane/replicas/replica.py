@@ -32,8 +32,7 @@ class Replica:
         self._service = service = self._app.state.service
         self._resources.callback(service.close)
         self._name = serve.get_replica_context().replica_id.unique_id
-        sizes = f"{pipeline.info.max_positions} tokens of context; a cache of {service.cache_tokens} tokens"
-        log.info("Replica %s has loaded %s (%s; %s)", self._name, service.model_name, pipeline.info, sizes)
+        log.info("Replica %s has loaded %s (%s)", self._name, service.model_name, service.description)
 
     async def stream(self, scope: Scope, body: bytes, prints: Sequence[bytes] = ()) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages, as many at a time as are ready. `prints` is for the router, which has read it."""

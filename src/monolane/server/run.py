@@ -97,12 +97,10 @@ def serve(pipeline: "Pipeline", options: ServerOptions, listener: socket.socket 
 
 
 def _announce(service: "Service", listener: socket.socket) -> None:
-    info = service.pipeline.info
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    sizes = f"{info.max_positions} tokens of context; a cache of {service.cache_tokens} tokens"
     fields = {"model": service.model_name, "url": url, "cache_tokens": service.cache_tokens}
-    log.info("Serving %s (%s; %s) at %s", service.model_name, info, sizes, url, extra={"fields": fields})
+    log.info("Serving %s (%s) at %s", service.model_name, service.description, url, extra={"fields": fields})
 
 
 class Server(uvicorn.Server):

@@ -38,6 +38,12 @@ class Service:
         gc.freeze()  # a full collection over what torch and transformers import would stall every stream for 100 ms
 
     @property
+    def description(self) -> str:
+        """For the log. Scripts read the context's length from its end."""
+        info = self.pipeline.info
+        return f"{info}; a cache of {self.cache_tokens} tokens; {info.max_positions} tokens of context"
+
+    @property
     def in_flight(self) -> int:
         return len(self._feeds)
 
