@@ -23,15 +23,13 @@ _DTYPE = torch.bfloat16  # the kernel holds whatever is not quantised in 16 bits
 
 @dataclass(frozen=True, eq=False)
 class Described:
-    """A `Workload`."""
-
     name: str
-    gpus: int
+    gpus: int  # how many share it. If they cannot, `phases` and `memory_bytes` raise a `MonolaneError`
     model: Model
     stored_dtype: torch.dtype
     published: Published | None
-    runnable = True
-    caveat = None
+    runnable = True  # the other commands take it
+    caveat = None  # why its speed is a projection even on the card that the costs are fitted to
 
     @classmethod
     def of(cls, name: str, gpus: int, checkpoint: Checkpoint, published: Published | None) -> Self:
@@ -51,9 +49,11 @@ class Described:
         return round(sum(each.rows_read * self._stored_row_bytes(stage, role) for stage, role, each in parameters))
 
     def bytes_per_token(self, position: int) -> int:
+        """The whole model's weights as the engine holds them, its cache, and its state both ways."""
         return self.model.bytes_per_token(_DTYPE, position)
 
     def phases(self, position: int) -> Sequence[SizedPhase]:
+        """Those of one token on each GPU."""
         local, phases = self._shard.shards // self.gpus, []  # a GPU's lanes run side by side, and share its stream
         *_, head = stages = self._shard.stages
         reduced = True  # the shards agree on the token
@@ -65,6 +65,7 @@ class Described:
         return [replace(each, size_bytes={kind: n * local for kind, n in each.size_bytes.items()}) for each in phases]
 
     def memory_bytes(self, context: int) -> int:
+        """What each GPU needs at the least to run with this `max_model_len`."""
         cache = self._shard.cache_sizes(_DTYPE, context, self.gpus)
         pages = cache.context_pages if context else 1
         return self._weight_bytes + cache.size_bytes(pages, LEAST_SLOTS) + GPU_WORKING_BYTES

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from monolane.errors import MonolaneError
+from monolane.estimate.opening import Workload
 from monolane.estimate.timing import ALL_REDUCE_US, FITTED_CARD, token_us
-from monolane.estimate.workload import Workload
 from monolane.kernel.cards import Card
 
 JOB_TOKENS = 50_000

@@ -10,9 +10,12 @@ from monolane.checkpoint.jsonfile import read_object
 from monolane.errors import MonolaneError
 from monolane.estimate import latent
 from monolane.estimate.described import Described
+from monolane.estimate.sketch import Sketch
 from monolane.estimate.storage import Published
-from monolane.estimate.workload import Workload
 from monolane.weights.formats import Kind
+
+Workload = Described | Sketch
+"""A model to estimate, whether the engine runs it or not. `Described` says what their members mean."""
 
 
 def open_workload(name: str, gpus: int = 1, quantization: Kind | None = None) -> Workload:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from monolane.errors import MonolaneError
 from monolane.estimate.forecast import forecast, hardware_notes
-from monolane.estimate.workload import Workload, short_name
+from monolane.estimate.opening import Workload
+from monolane.estimate.table import short_name
 from monolane.kernel.cards import CARDS, Card
 
 _FORMATS = ("png", "svg", "pdf")

@@ -69,7 +69,7 @@ class Sketch:
     gpus: int
     steps: Sequence[Step]
     heads: int | None  # which the GPUs divide among them
-    max_positions: int | None
+    max_positions: int | None  # None if nothing is known of its attention
     caveat: str
     runnable = False
 

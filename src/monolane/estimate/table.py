@@ -1,9 +1,9 @@
 """Estimates as text."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 from monolane.estimate.forecast import JOB_TOKENS, Estimate, hardware_notes
-from monolane.estimate.workload import short_name
 from monolane.kernel.cards import Card
 
 _COLUMNS = (
@@ -38,6 +38,12 @@ def table(estimates: Sequence[Estimate], card: Card, mbu: float | None) -> Itera
     for estimate in estimates:
         if notes := [note for note in estimate.notes if note not in reasons]:
             yield f"{short_name(estimate.model)}: {'; '.join(notes)}."
+
+
+def short_name(name: str) -> str:
+    """For a table or a picture: a path's last telling piece."""
+    path = PurePath(name)
+    return (path.parent if path.name == "config.json" else path).name.removesuffix(".json") or name
 
 
 def _cells(estimate: Estimate) -> tuple[str, ...]:
