@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from monolane import SamplingParams
 from monolane.backends import BackendOptions
 from monolane.bench.measure import generate
-from monolane.bench.speculation import contrast
+from monolane.bench.replay import contrast
 from monolane.llm.events import Stats
 from monolane.llm.pipeline import Pipeline
 

@@ -3,7 +3,8 @@ import subprocess
 import pytest
 
 from monolane import MonolaneError
-from monolane.bench.edits import Edit, read_edits, write_edits
+from monolane.bench.edits import Edit, read_edits
+from tests.support.edits import write_edits
 
 
 def source(lines, mark=""):

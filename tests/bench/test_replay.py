@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 
 from monolane import MonolaneError
 from monolane.backends import BackendOptions
-from monolane.bench.edits import Edit, write_edits
-from monolane.bench.replay import Script, measure_replay
-from monolane.bench.speculation import Totals
+from monolane.bench.edits import Edit
+from monolane.bench.replay import Script, Totals, measure_replay
 from monolane.bench.subject import open_pipeline
 from monolane.cli import app
 from tests.support.checkpoints import write_checkpoint
 from tests.support.clockwork import install_clockwork
+from tests.support.edits import write_edits
 
 TORCH = BackendOptions(backend="torch", speculate="off")
 COPY = Script(prompt=[*range(5000, 5065), 4999], answer=range(5000, 5065))

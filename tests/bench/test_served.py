@@ -8,10 +8,9 @@ import pytest
 from monolane import MonolaneError, SamplingParams
 from monolane.backends import BackendOptions
 from monolane.bench import served
-from monolane.bench.loopback import while_serving
 from monolane.bench.measure import fixed_length
-from monolane.bench.subject import open_pipeline
-from monolane.bench.vocabulary import write_tokenizer
+from monolane.bench.served import while_serving
+from monolane.bench.subject import open_pipeline, write_tokenizer
 from monolane.llm.output import output_of
 from monolane.llm.request import Chat, Turn
 from monolane.text.tokenizer import Tokenizer

@@ -1,7 +1,11 @@
 """What else the same card does with the same weights: transformers, and a loop that only reads."""
 
+import ctypes
+import gc
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int, c_uint64, c_void_p
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median
@@ -14,9 +18,14 @@ from transformers.generation.streamers import BaseStreamer
 from monolane.bench.measure import REPEATS, Speed
 from monolane.bench.prompts import random_prompt
 from monolane.check.reference import load_model, memory_for_transformers
+from monolane.kernel.driver import GpuKernel, binary_for, target_of
 from monolane.llm.pipeline import Pipeline
 
 _CPU_READ_BYTES = 512 << 20  # several times the largest last-level caches
+_GPU_READ_BYTES = 4 << 30  # far more than any cache, and over a millisecond of reading
+_SHARED_BYTES = 65 << 10  # for the ring of kernel/device/read_loop.cuh
+_PLAIN_THREADS = 1024  # of kernel/device/read_loop_plain.cuh
+_GPU_READ_REPEATS = 9
 
 
 def baselines(pipeline: Pipeline, ours: Sequence[Speed], tokens: int) -> Iterator[Speed]:
@@ -88,21 +97,40 @@ class _Clock(BaseStreamer):
         pass
 
 
-def read_bytes_per_s(device: torch.device) -> float:
-    """How fast the device's memory can be read when nothing else is done."""
-    if device.type == "cuda":
-        from monolane.kernel.read_loop import read_bandwidth
-
-        return read_bandwidth(device)
-    values = torch.ones(_CPU_READ_BYTES // 4)
-    return values.nbytes / _median_s(values.sum, REPEATS)
-
-
 def _median_s(work: Callable[[], object], repeats: int) -> float:
-    work()
+    """After one run to warm up. The garbage collector stays on, as it is when ours is timed."""
+    return median(timeit.repeat(work, setup=gc.enable, repeat=1 + repeats, number=1)[1:])
+
+
+class _Range(ctypes.Structure):
+    """Only the plain loop has the last field."""
+
+    _fields_ = (("start", c_void_p), ("bytes", c_uint64), ("sms", c_int), ("digests", c_void_p))
+
+
+def read_bytes_per_s(device: torch.device) -> float:
+    """How fast the device's memory can be read when nothing else is done: the ceiling beneath the datasheet's."""
+    if device.type != "cuda":
+        values = torch.ones(_CPU_READ_BYTES // 4)
+        return values.nbytes / _median_s(values.sum, REPEATS)
+    target = target_of(device)
+    header, threads, shared_bytes = (
+        ("read_loop.cuh", 1, _SHARED_BYTES) if target.bulk_copies else ("read_loop_plain.cuh", _PLAIN_THREADS, 0)
+    )
+    binary = binary_for(f'#include "{header}"', target)
+    kernel = GpuKernel(binary, device, blocks=target.sms, threads=threads, shared_bytes=shared_bytes)
+    digests = torch.empty(target.sms * threads, dtype=torch.int32, device=device)
+    words = torch.empty(
+        min(_GPU_READ_BYTES, torch.cuda.mem_get_info(device)[0] >> 21 << 20) // 4, device=device
+    ).normal_()
+    whole = _Range(words.data_ptr(), words.nbytes, target.sms, digests.data_ptr())
     times_s = []
-    for _ in range(repeats):
-        start_s = time.perf_counter()
-        work()
-        times_s.append(time.perf_counter() - start_s)
-    return median(times_s)
+    for _ in range(_GPU_READ_REPEATS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        kernel.launch(whole)  # keeps the GPU busy while the next is queued
+        start.record()
+        kernel.launch(whole)
+        end.record()
+        end.synchronize()
+        times_s.append(start.elapsed_time(end) / 1e3)
+    return words.nbytes / float(median(times_s))

@@ -25,9 +25,7 @@ class Concurrent:
     total_tokens_per_s: float
     alone_tokens_per_s: float  # one request, measured the same way
     requests_per_pass: int  # any more take turns
-    pass_ratio: (
-        float | None
-    )  # the time of a pass over that of one request's; None where drafts blur the count of passes
+    pass_ratio: float | None  # a pass's time over that of one request's; None where drafts blur the count of passes
 
 
 def answer_tokens(tokens: int, requests: int) -> int:
@@ -44,15 +42,12 @@ def measure_concurrent(
     repeats: int = REPEATS,
 ) -> Concurrent:
     """The median of `repeats` rounds, after one to warm up. Each request needs `context + answer_tokens(...)`."""
-    info = pipeline.info
-    if (
-        requests * -(-(context + answer_tokens(tokens, requests)) // info.capacity.page_tokens)
-        > info.capacity.page_count
-    ):
+    info, room = pipeline.info, answer_tokens(tokens, requests)
+    if requests * -(-(context + room) // info.capacity.page_tokens) > info.capacity.page_count:
         raise MonolaneError(f"the KV pool is too small for {requests} requests at once, which would take turns at it")
     ids = random_prompt(context * requests, info.vocab)
     prompts = [ids[start : start + context] for start in range(0, len(ids), context)]
-    params = fixed_length(params, answer_tokens(tokens, requests))
+    params = fixed_length(params, room)
     rounds = [
         (_speeds(pipeline, prompts[:1], tokens, params)[0], _speeds(pipeline, prompts, tokens, params))
         for _ in range(1 + repeats)

@@ -3,8 +3,8 @@
 import json
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class Edit:
 
 
 def read_edits(source: Path, count: int | None = None) -> list[Edit]:
-    """From a git repository, or a file that `write_edits` wrote. Without `count`: `EDITS`, or all of the file."""
+    """From a git repository, or a file with one JSON object a line. Without `count`: `EDITS`, or all the file."""
     try:
         if source.is_dir():
             edits = list(islice(_history(source), count or EDITS))
@@ -36,11 +36,6 @@ def read_edits(source: Path, count: int | None = None) -> list[Edit]:
     if not edits:
         raise MonolaneError(f"{source} has {lack}")
     return edits
-
-
-def write_edits(edits: Iterable[Edit], path: Path) -> None:
-    """One JSON object a line, for a machine that lacks the repository."""
-    path.write_text("".join(json.dumps(asdict(edit)) + "\n" for edit in edits))
 
 
 def _records(path: Path) -> Iterator[Edit]:

@@ -3,33 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import median, median_low
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from monolane.bench.prompts import random_prompt
+from monolane.checkpoint.options import SAMPLING_DEFAULTS
 from monolane.errors import MonolaneError
+from monolane.kernel.launch import PhaseTime
 from monolane.llm.events import Stats
 from monolane.llm.output import Output, output_of
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Completion, Turn
-from monolane.sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from monolane.kernel.launch import PhaseTime
+from monolane.sampling import Sampling, SamplingParams
 
 REPEATS = 3
 
-# A measurement must not depend on a checkpoint's generation_config.json, so what is unset takes these values.
-_PLAIN: dict[str, Any] = {
-    "temperature": 0.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
+# A measurement must not depend on a checkpoint's generation_config.json. What is unset is as in plain greedy sampling.
+_PLAIN = {name: getattr(Sampling(), name) for name in SAMPLING_DEFAULTS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +86,7 @@ def require_length(lengths: Sequence[int], tokens: int) -> None:
 
 def profile(
     pipeline: Pipeline, context: int, tokens: int = 256, params: SamplingParams | None = None
-) -> Sequence["PhaseTime"]:
+) -> Sequence[PhaseTime]:
     """The kernel's own clocks over one answer. It is not one of the timed ones, since reading clocks takes time."""
     backend: Any = pipeline.engine.backend
     if not hasattr(backend, "profile"):

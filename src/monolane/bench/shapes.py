@@ -11,6 +11,7 @@ from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.jsonfile import read_object
 from monolane.checkpoint.schemes import CONFIG_KEYS
 from monolane.errors import MonolaneError
+from monolane.laneformer import LaneformerConfig
 from monolane.models import describe
 
 _SIZES = (
@@ -70,31 +71,14 @@ _DELTANET = {
 }
 
 # Pieced together from public material. The kind of head, the epsilon and RoPE's base are guesses.
-_LANEFORMER = {
-    "model_type": "laneformer",
-    "architectures": ["LaneformerForCausalLM"],
-    "dtype": "bfloat16",
-    "hidden_size": 3072,
-    "intermediate_size": 12_288,
-    "num_hidden_layers": 15,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 16,
-    "vocab_size": 32_000,
-    "max_position_embeddings": 4096,
-    "tie_word_embeddings": False,
-    "num_lanes": 8,
-    "broadcast_delay": 2,
-    "use_attention_comm": True,
-    "use_mlp_comm": True,
-    "use_early_comm": False,
-    "replicated_rmsn_scale": True,
-    "lm_head_type": "vocab_parallel",
-    "pre_norm_lane_agg": False,
-    "sliding_window": 2048,
-    "swa_layers": list(range(10)),
-    "norm_eps": 1e-5,
-    "rope_theta": 1e4,
-}
+_LANEFORMER = LaneformerConfig(  # its default sizes are this model's
+    architectures=["LaneformerForCausalLM"],
+    dtype="bfloat16",
+    lm_head_type="vocab_parallel",
+    sliding_window=2048,
+    swa_layers=list(range(10)),
+    rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+).to_dict()
 
 
 def _hybrid(family: str, layers: int, vocab: int, experts: int, chosen: int, theta: float) -> dict[str, Any]:

@@ -57,8 +57,7 @@ def bench(
     from monolane.bench.concurrency import answer_tokens, measure_concurrent
     from monolane.bench.edits import read_edits
     from monolane.bench.replay import measure_replay, write_scripts
-    from monolane.bench.subject import open_pipeline
-    from monolane.bench.vocabulary import open_tokenizer
+    from monolane.bench.subject import open_pipeline, open_tokenizer
     from monolane.cli.report import Report
     from monolane.llm.pipeline import Pipeline
 

@@ -3,18 +3,16 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monolane.bench.concurrency import Concurrent
 from monolane.bench.measure import Speed, extra_memory_bytes, sampling_in_effect
+from monolane.bench.replay import Contrast
 from monolane.bench.served import Served
-from monolane.bench.speculation import Contrast
 from monolane.cli.terminal import dtype_name, precision, print_json
+from monolane.kernel.launch import PhaseTime
 from monolane.llm.pipeline import Pipeline
 from monolane.sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from monolane.kernel.launch import PhaseTime
 
 _ROW = "{:<13}{:>9}{:>11}{:>16}{:>10}{:>9}{:>7}"
 _CONCURRENT = "{:>9}{:>10}{:>15}{:>16}{:>16}{:>14}"
@@ -38,7 +36,7 @@ class Report:
             "sampling": sampling_in_effect(params),
         }
 
-    def ours(self, speed: Speed, phases: Sequence["PhaseTime"]) -> None:
+    def ours(self, speed: Speed, phases: Sequence[PhaseTime]) -> None:
         self._own_row(speed, {"profile": [asdict(phase) for phase in phases]} if phases else {})
         if phases and not self._as_json:
             total_us = sum(phase.wait_us + phase.work_us for phase in phases)
@@ -69,11 +67,8 @@ class Report:
         if self._as_json:
             print_json({**self._conditions, "backend": self._pipeline.info.name, "context": context, **asdict(result)})
             return
-        self._head(
-            _CONCURRENT.format(
-                "context", "requests", "tokens/s each", "total tokens/s", "tokens/s alone", "time a pass"
-            )
-        )
+        columns = ("context", "requests", "tokens/s each", "total tokens/s", "tokens/s alone", "time a pass")
+        self._head(_CONCURRENT.format(*columns))
         speeds = (result.per_request_tokens_per_s, result.total_tokens_per_s, result.alone_tokens_per_s)
         ratio = "n/a" if result.pass_ratio is None else f"{result.pass_ratio:.2f}x"
         print(_CONCURRENT.format(f"{context:,}", result.concurrency, *(f"{each:,.1f}" for each in speeds), ratio))

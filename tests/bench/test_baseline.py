@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from monolane.kernel import hiprtc, nvrtc, read_loop
+from monolane.bench import baseline
+from monolane.kernel import hiprtc, nvrtc
 from monolane.kernel.cards import datasheet_bandwidth
 
 NEEDS_NVRTC = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
@@ -29,6 +30,6 @@ def test_the_compiler_keeps_the_plain_loops_loads(compiler, architecture):
 def test_it_reads_at_most_of_the_datasheets_rate(monkeypatch, plain):
     device = torch.device("cuda", torch.cuda.current_device())
     if plain:
-        target = replace(read_loop.target_of(device), bulk_copies=False)
-        monkeypatch.setattr(read_loop, "target_of", lambda device: target)
-    assert 0.5 < read_loop.read_bandwidth(device) / datasheet_bandwidth(device) < 1
+        target = replace(baseline.target_of(device), bulk_copies=False)
+        monkeypatch.setattr(baseline, "target_of", lambda device: target)
+    assert 0.5 < baseline.read_bytes_per_s(device) / datasheet_bandwidth(device) < 1
