@@ -5,6 +5,7 @@ we do not know is taken to change the arithmetic.
 """
 
 from collections.abc import Mapping
+from inspect import get_annotations
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +16,14 @@ from monolane.laneformer import LaneformerConfig
 
 LANEFORMER = LaneformerConfig.model_type
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "max_position_embeddings",
-    "num_lanes",
-    "broadcast_delay",
-)
-_SWITCHES = (
-    "use_attention_comm",
-    "use_mlp_comm",
-    "use_early_comm",
-    "replicated_rmsn_scale",
-    "pre_norm_lane_agg",
-    "tie_word_embeddings",
-)
-_REQUIRED = (*_SIZES, *_SWITCHES, "lm_head_type", "sliding_window", "swa_layers", "norm_eps", "rope_theta")
 _HARMLESS = ("torch_dtype", "use_cache", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
+_TYPES = {key: kind for key, kind in get_annotations(LaneformerConfig).items() if key not in _HARMLESS}
+_SIZES = [key for key, kind in _TYPES.items() if kind is int]
+_SWITCHES = [key for key, kind in _TYPES.items() if kind is bool]
+_REQUIRED = (*_SIZES, *_SWITCHES, "lm_head_type", "sliding_window", "swa_layers", "norm_eps", "rope_theta")
 _UNUSED = ("auto_map", "attention_dropout", "unk_token_id")  # a checkpoint's own code is never run
 _NEUTRAL = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_DERIVED = ("head_dim", "layer_types")  # if they are given, they must agree with the rest
+_DERIVED = ("head_dim", "layer_types")  # the config class checks that they agree with the rest
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -47,14 +32,9 @@ def lane_config(stored: Mapping[str, Any], path: Path) -> PreTrainedConfig:
         settings = _with_plain_rope(stored)
         _check_keys(settings)
         _check_values(settings)
-        dropped = (*_UNUSED, *_NEUTRAL, *_DERIVED)
-        config = LaneformerConfig(**{key: value for key, value in settings.items() if key not in dropped})
-        for key in _DERIVED:
-            if settings.get(key) not in (None, getattr(config, key)):
-                raise ValueError(f"{key} is {settings[key]!r}, but the other settings give {getattr(config, key)!r}")
+        return LaneformerConfig(**{key: value for key, value in settings.items() if key not in (*_UNUSED, *_NEUTRAL)})
     except Exception as error:  # transformers checks the fields too, and raises errors of many kinds
         raise MonolaneError(f"{path} is not a valid {LANEFORMER} config: {one_line(error)}") from error
-    return config
 
 
 def _with_plain_rope(stored: Mapping[str, Any]) -> dict[str, Any]:

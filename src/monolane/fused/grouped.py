@@ -1,4 +1,4 @@
-"""A grouped product that reads FP8 experts where they lie, in the tiles of `checkpoint.tiles`."""
+"""A grouped product that reads FP8 experts where they lie, in the tiles of `weights.tiles`."""
 
 import torch
 import triton

@@ -51,8 +51,8 @@ class LaneformerConfig(PreTrainedConfig):
         self._check_sizes()
         self._check_head()
         for derived in ("head_dim", "layer_types"):  # a config.json may spell them out
-            if kwargs.pop(derived, None) not in (None, getattr(self, derived)):
-                raise ValueError(f"{derived} disagrees with the other settings, which give {getattr(self, derived)}")
+            if (given := kwargs.pop(derived, None)) not in (None, getattr(self, derived)):
+                raise ValueError(f"{derived} is {given!r}, but the other settings give {getattr(self, derived)!r}")
         super().__post_init__(**kwargs)
         if (rope_type := self.rope_parameters["rope_type"]) not in _ROPE_TYPES:
             raise ValueError(f"RoPE scaling must be one of {', '.join(_ROPE_TYPES)}, not {rope_type!r}")
