@@ -3,9 +3,10 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from os.path import lexists
 from pathlib import Path
 
@@ -57,7 +58,7 @@ class TensorFiles:
         """Where several files hold a tensor, as after one shard was patched, the `index` says which one counts."""
         self._folder = paths[0].parent
         self._entries: dict[str, _Entry] = {}
-        self._kept: dict[Path, safe_open] | None = None
+        self._open: Callable[[Path], safe_open] = _open
         holders: dict[str, list[_Entry]] = {}
         for path in paths:
             with _open(path) as file:
@@ -106,15 +107,14 @@ class TensorFiles:
         self.check(name, shape)
         entry = self._entries[name]
         step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * _DTYPES[entry.dtype].itemsize))
-        with self._opened(entry.path) as file:
-            tensor = file.get_slice(name)
-            for rows in row_slices(shape[0], step, band):
-                yield tensor[rows].to(device)
+        tensor = self._open(entry.path).get_slice(name)
+        for rows in row_slices(shape[0], step, band):
+            yield tensor[rows].to(device)
 
     def read(self, name: str, window: tuple[slice, ...], device: torch.device) -> torch.Tensor:
         """A slice of each leading axis of a tensor of any type."""
-        with self._opened(self._entry(name).path) as file:
-            values: torch.Tensor = file.get_slice(name)[window] if window else file.get_tensor(name)
+        file = self._open(self._entry(name).path)
+        values: torch.Tensor = file.get_slice(name)[window] if window else file.get_tensor(name)
         return values.to(device)
 
     def equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
@@ -125,21 +125,11 @@ class TensorFiles:
     @contextmanager
     def kept_open(self) -> Iterator[None]:
         """For a run of small reads. Opening a file parses a header that may list thousands of experts."""
-        self._kept = {}
+        self._open = cache(_open)
         try:
             yield
         finally:
-            self._kept = None  # a file is unmapped once nothing refers to it
-
-    @contextmanager
-    def _opened(self, path: Path) -> Iterator[safe_open]:
-        if self._kept is None:
-            with _open(path) as file:
-                yield file
-            return
-        if path not in self._kept:
-            self._kept[path] = _open(path)
-        yield self._kept[path]
+            self._open = _open  # a file is unmapped once nothing refers to it
 
     def _entry(self, name: str) -> _Entry:
         if name not in self._entries:

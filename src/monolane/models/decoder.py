@@ -52,7 +52,7 @@ def decoder(
     router: str = "router",
 ) -> Model:
     config = checkpoint.config
-    settings.refuse_foreign_switches(config)
+    settings.refuse_switches(config, settings.FOREIGN_SWITCHES | {"shared_expert_intermediate_size": (0,)})
     attention = attention_of(config, rope_of(config, settings.head_dim(config)))
     attention = replace(attention, qkv_bias=qkv_bias, out_bias=out_bias, qk_norm=qk_norm, sinks=sinks)
     stages = []

@@ -19,12 +19,13 @@ from monolane.models.model import Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
 
 _MAX_STATE_DIM = 128  # of a head's keys and of its values
+_SWITCHES = settings.FOREIGN_SWITCHES | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
 
 
 def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_key_head: bool) -> Model:
     """`sparse` says whether a layer has experts. With `by_key_head`, DeltaNet's inputs are two tensors, not four."""
     config = checkpoint.config
-    settings.refuse_hybrid_switches(config)
+    settings.refuse_switches(config, _SWITCHES)
     bias = config.attention_bias
     rope, turned = partial_rope_of(config, settings.head_dim(config))
     attention = replace(attention_of(config, rope), qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)

@@ -15,7 +15,7 @@ MAX_LAYERS = 1024  # far beyond any model; a slip in a config should not build s
 
 # Switches of related architectures that change the arithmetic, with the values at which they do not. Transformers
 # would ignore most of them in these families, and give the logits of some other model.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+FOREIGN_SWITCHES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
@@ -39,19 +39,12 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def refuse_foreign_switches(config: PreTrainedConfig) -> None:
-    _refuse(config, _NEUTRAL | {"shared_expert_intermediate_size": (0,)})
-
-
-def refuse_hybrid_switches(config: PreTrainedConfig) -> None:
-    _refuse(config, _NEUTRAL | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")})
-
-
 def refuse_experts(config: PreTrainedConfig) -> None:
-    _refuse(config, {"num_experts": (0, 1), "num_local_experts": (0, 1)})
+    refuse_switches(config, {"num_experts": (0, 1), "num_local_experts": (0, 1)})
 
 
-def _refuse(config: PreTrainedConfig, switches: dict[str, tuple[object, ...]]) -> None:
+def refuse_switches(config: PreTrainedConfig, switches: dict[str, tuple[object, ...]]) -> None:
+    """Each of these settings must be unset, or have one of its neutral values."""
     for key, neutral in switches.items():
         value = getattr(config, key, None)
         if value is not None and value not in neutral:
