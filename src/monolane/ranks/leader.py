@@ -133,22 +133,22 @@ class _TorchRun:
 
     def __init__(self, own: Run, supervisor: Supervisor) -> None:
         self._own = own
-        self._crew = supervisor
+        self._supervisor = supervisor
 
     @property
     def over(self) -> bool:
         return self._own.over
 
     def read(self) -> list[list[Token]]:
-        with self._crew.in_lockstep("read"):
+        with self._supervisor.in_lockstep("read"):
             return self._own.read()
 
     def send_mask(self, job: int, mask: Mask) -> None:
-        with self._crew.in_lockstep("send_mask", job, mask):
+        with self._supervisor.in_lockstep("send_mask", job, mask):
             self._own.send_mask(job, mask)
 
     def stop(self) -> None:
-        with self._crew.in_lockstep("stop"):
+        with self._supervisor.in_lockstep("stop"):
             self._own.stop()
 
 
@@ -187,7 +187,7 @@ class KernelLeader(Leader):
 class _KernelRun:
     def __init__(self, run: RankRun, supervisor: Supervisor) -> None:
         self._run = run
-        self._crew = supervisor
+        self._supervisor = supervisor
         self.send_mask = run.kernel.send_mask
         self.stop = run.kernel.stop
 
@@ -197,7 +197,7 @@ class _KernelRun:
 
     def read(self) -> list[list[Token]]:
         try:
-            with self._crew.in_lockstep():
+            with self._supervisor.in_lockstep():
                 return self._run.read()
         except DeviceLostError:
             self.abort()
