@@ -9,7 +9,7 @@ import torch
 
 from monolane.backends import BackendOptions
 from monolane.backends.kernel import KernelBackend
-from monolane.bench.prompts import random_prompt
+from monolane.bench.measure import random_prompt
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
 from monolane.jobs import Job

@@ -15,8 +15,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 
-from monolane.bench.measure import REPEATS, Speed
-from monolane.bench.prompts import random_prompt
+from monolane.bench.measure import REPEATS, Speed, random_prompt
 from monolane.check.reference import load_model, memory_for_transformers
 from monolane.kernel.driver import GpuKernel, binary_for, target_of
 from monolane.llm.pipeline import Pipeline

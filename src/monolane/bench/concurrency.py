@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 
-from monolane.bench.measure import REPEATS, fixed_length
-from monolane.bench.prompts import random_prompt
+from monolane.bench.measure import REPEATS, fixed_length, random_prompt
 from monolane.errors import MonolaneError
 from monolane.llm.events import Finished, Tokens
 from monolane.llm.pipeline import Pipeline

@@ -1,13 +1,15 @@
-"""Decode speed and time to the first token, through the pipeline that the library and the server use."""
+"""Decode speed and time to the first token, through the library's own pipeline, and the prompts to measure on."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
+from pydoc_data.topics import topics
 from statistics import median, median_low
 from typing import Any
 
 import torch
 
-from monolane.bench.prompts import random_prompt
 from monolane.checkpoint.options import SAMPLING_DEFAULTS
 from monolane.errors import MonolaneError
 from monolane.kernel.launch import PhaseTime
@@ -18,6 +20,7 @@ from monolane.llm.request import Completion, Turn
 from monolane.sampling import Sampling, SamplingParams
 
 REPEATS = 3
+_CHARACTERS_PER_TOKEN = 8  # more than any tokenizer reaches on Python's manual
 
 # A measurement must not depend on a checkpoint's generation_config.json. What is unset is as in plain greedy sampling.
 _PLAIN = {name: getattr(Sampling(), name) for name in SAMPLING_DEFAULTS}
@@ -126,3 +129,15 @@ def extra_memory_bytes(pipeline: Pipeline) -> int | None:
     weight_bytes = model.local_weight_bytes(backend.dtype, processes)
     pool_bytes = sum(pool.nbytes for pool in set(backend.network.pools.values()))
     return int(peak_bytes - weight_bytes - pool_bytes)
+
+
+def random_prompt(length: int, vocab: int) -> list[int]:
+    return random.Random(length).choices(range(vocab), k=length)
+
+
+def sample_tokens(pipeline: Pipeline, length: int) -> list[int]:
+    """Python's own manual, which is prose and code that every machine has. Without a tokenizer, random ids."""
+    if pipeline.tokenizer is None:
+        return random_prompt(length, pipeline.info.vocab)
+    text = "\n".join(topics.values())[: length * _CHARACTERS_PER_TOKEN]
+    return list(islice(cycle(pipeline.tokenizer.encode(text)), length))

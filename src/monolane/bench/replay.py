@@ -20,6 +20,7 @@ from monolane.sampling import SamplingParams
 from monolane.text.tokenizer import Tokenizer
 
 Case = TypeVar("Case")
+
 _CONTROL_ANSWERS = 4
 _WARM_UP_TOKENS = 16
 _EDIT_REQUEST = (

@@ -18,18 +18,17 @@ from statistics import median
 from typing import Any
 
 from monolane.bench import client
-from monolane.bench.measure import REPEATS, Speed, fixed_length, median_speed, require_length
-from monolane.bench.prompts import sample_tokens
+from monolane.bench.measure import REPEATS, Speed, fixed_length, median_speed, require_length, sample_tokens
 from monolane.errors import MonolaneError
 from monolane.llm.output import output_of
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Chat, Turn
 from monolane.sampling import MAX_BIAS, MAX_BIASED_TOKENS, SamplingParams
 
-_SIGNAL_AGAIN_S = 1.0  # a signal that comes before the server has set its handler is lost
 NEW_TOKENS = 800  # what a typical agent's turn adds to its history
 TEMPLATE_TOKENS = 128  # room for what a chat template puts around that turn
 
+_SIGNAL_AGAIN_S = 1.0  # a signal that comes before the server has set its handler is lost
 _STRING_TOKENS = 12  # about how long a random model's strings are made to be
 _RANDOM_LOG_MEAN_EXP = 2.0  # of random weights' logits, which are normal with a deviation of 2
 

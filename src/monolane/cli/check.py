@@ -23,7 +23,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Compare the backend's logits with transformers', and fail on a mismatch."""
-    from monolane.bench.prompts import sample_tokens
+    from monolane.bench.measure import sample_tokens
     from monolane.bench.subject import open_pipeline
     from monolane.check import compare
 
