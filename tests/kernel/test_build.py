@@ -86,3 +86,15 @@ def test_an_array_that_leaves_the_registers_is_reported(compiler, target):
         'extern "C" __global__ void f(int* p) { int a[99]; for (int i = 0; i < *p; ++i) a[p[i]] = i; *p = a[p[1]]; }'
     )
     assert compiler.build(source, target.architecture).local_bytes >= 99 * 4
+
+
+IMPORT_RACE = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+from monolane.kernel.nvrtc import cuda_core
+list(ThreadPoolExecutor(60).map(lambda n: time.sleep(0.004 * n) or cuda_core().Program, range(60)))
+"""
+
+
+def test_threads_that_load_models_at_once_all_get_the_compiler():
+    subprocess.run([sys.executable, "-c", IMPORT_RACE], check=True)

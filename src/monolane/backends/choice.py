@@ -10,6 +10,7 @@ from monolane.backends.options import BackendOptions
 from monolane.backends.pytorch import default_device
 from monolane.errors import MonolaneError, one_line
 from monolane.kernel.hip import Hip, amd_architecture
+from monolane.kernel.nvrtc import cuda_core
 from monolane.ranks.devices import link_obstacle
 
 Version = tuple[int, int]
@@ -126,7 +127,7 @@ def driver_cuda() -> Version | None:
 def _nvrtc() -> tuple[Version, list[int]]:
     """Its version and architectures. A broken installation is no reason to run slowly, so it is an error."""
     try:
-        import cuda.core  # noqa: F401 (it refuses bindings that are too old for it)
+        cuda_core()  # it refuses bindings that are too old for it
         from cuda.bindings import nvrtc
 
         return nvrtc.nvrtcVersion()[1:], nvrtc.nvrtcGetSupportedArchs()[1]

@@ -2,6 +2,8 @@
 
 import io
 import re
+import threading
+from types import ModuleType
 
 from monolane.errors import MonolaneError
 from monolane.kernel.cache import HEADERS, Build, cached_binary
@@ -10,19 +12,29 @@ from monolane.progress import Progress, silent
 # Products and sums are fused only where the source says so, or a narrow and a wide pass could round differently.
 # NVRTC 13.0 takes a generic lambda within a member function for host code, unless told otherwise.
 _OPTIONS = {"std": "c++20", "fma": False, "device_as_default_execution_space": True}
+_IMPORTING = threading.Lock()
+
+
+def cuda_core() -> ModuleType:
+    """It replaces its own names while it is imported, so a second thread could find it half done."""
+    with _IMPORTING:
+        import cuda.core
+
+        return cuda.core
 
 
 def build(source: str, architecture: str) -> Build:
     from cuda.bindings import nvrtc
-    from cuda.core import Program, ProgramOptions
 
+    core = cuda_core()
     # NVRTC has a cache of its own from 12.9 on, which would hide the assembler's report.
     no_cache = nvrtc.nvrtcVersion()[1:] >= (12, 9) or None
-    options = ProgramOptions(
+    options = core.ProgramOptions(
         **_OPTIONS, arch=architecture, include_path=str(HEADERS), ptxas_options=["-v"], no_cache=no_cache
     )
     log = io.StringIO()
-    cubin = Program(f'#include "platform/nvidia.cuh"\n{source}', "c++", options).compile("cubin", logs=log).code
+    program = core.Program(f'#include "platform/nvidia.cuh"\n{source}', "c++", options)
+    cubin = program.compile("cubin", logs=log).code
 
     def reported(pattern: str) -> int:
         return max(int(figure) for figure in re.findall(pattern, log.getvalue()))
