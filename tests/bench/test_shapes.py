@@ -25,6 +25,7 @@ BILLIONS = {
     "Qwen3-0.6B": 0.60,
     "Qwen3-1.7B": 1.72,
     "Qwen3-8B": 8.19,
+    "Qwen3.8-27B": 26.90,  # without its vision tower and its draft layer
 }
 # The bytes that a token reads in the published files, and what our scale words and padding add.
 # Recurrent state goes both ways, with four FP32 values of history for each channel.

@@ -89,6 +89,17 @@ def _hybrid(family: str, layers: int, vocab: int, experts: int, chosen: int, the
     return _shape(family, *sizes, theta=theta, partial_rotary_factor=0.25) | _DELTANET | kinds | widths | routing
 
 
+# Qwen3.6-27B's sizes, whose layout and number of parameters Qwen3.8-27B has.
+_QWEN_27B = {
+    **_shape(
+        "qwen3_5_text", 5120, 17_408, 64, 24, 4, 256, 248_320, 262_144, False, theta=1e7, partial_rotary_factor=0.25
+    ),
+    **_DELTANET,
+    "linear_num_value_heads": 48,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 16,
+}
+
+
 def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
     return _shape("gpt_oss", 2880, 2880, layers, 64, 8, 64, 201_088, 131_072, False, **_YARN) | {
         "num_local_experts": experts,
@@ -110,6 +121,7 @@ SHAPES = {
     "Qwen3-Coder-30B-A3B": _QWEN3_CODER,
     "Qwen3-Coder-30B-A3B-FP8": _QWEN3_CODER | _BLOCK_FP8,
     "Qwen3-Coder-Next-FP8": _hybrid("qwen3_next", 48, 151_936, 512, 10, theta=5e6) | _BLOCK_FP8,
+    "Qwen3.8-27B": _QWEN_27B,
     "Qwen3.6-35B-A3B": _hybrid("qwen3_5_moe_text", 40, 248_320, 256, 8, theta=1e7),
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
