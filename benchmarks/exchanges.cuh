@@ -38,10 +38,10 @@ DEVICE void broadcast(VectorBox<HIDDEN>& box, u32 round) {
     if (row % 2 == 0) send<1>(box, 0, row, ~round, round);
   });
   Pack<u32, 2> pairs[ceil_div(HIDDEN / 4, CONSUMERS)];
-  const auto word_of = [](int i) { return 2 * (i * CONSUMERS + thread_index()); };
+  const auto own_word = [](int i) { return 2 * (i * CONSUMERS + thread_index()); };
   receive(Wait::VECTOR, round, pairs,
-          [&](int i) { return Poll{word_of(i) < HIDDEN / 2, box.nearest<1>() + word_of(i)}; });
-  if (word_of(0) < HIDDEN / 2 && pairs[0].at[0] != ~round) shared().residual[0][0] = -1;
+          [&](int i) { return Poll{own_word(i) < HIDDEN / 2, box.nearest<1>() + own_word(i)}; });
+  if (own_word(0) < HIDDEN / 2 && pairs[0].at[0] != ~round) shared().residual[0][0] = -1;
 }
 
 // The kernel's own producer at its usual pace, with this thread also standing in for the consumers of its chunks.

@@ -1,5 +1,7 @@
 """Models with recurrent state in the kernel: Gated DeltaNet, gated attention and a shared expert."""
 
+import random
+
 import pytest
 import torch
 
@@ -77,3 +79,36 @@ def test_a_pass_whose_mask_was_late_is_run_again_on_the_same_state(backend):
     pages = prefilled(backend, prompt, 3, slots=SLOTS)
     assert decode(backend, prompt, pages, 3, slots=SLOTS, masked=True)[0] == []
     assert torch.equal(decode(backend, prompt, pages, 3, slots=SLOTS)[1], expected)
+
+
+def copy_with_slips(prompt, runs):
+    """The prompt again from its start, but after each run of so many tokens comes one that breaks the copy."""
+    answer = []
+    for number, length in enumerate(runs):
+        answer += [*prompt[26 * number : 26 * number + length], 300 + number]
+    return answer
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_the_state_after_any_pattern_of_rejections_has_the_bits_of_plain_decoding(backend, jobs):
+    """A copy is drafted from its 16th token on. The last one ends the launch in accepted drafts."""
+    runs = [*range(16, 16 + 8 // jobs), 19]
+
+    def answered(speculate):
+        free, started = free_pages(backend), []
+        for index in range(jobs):
+            prompt, slots = random.Random(index).sample(range(300), 270 + index), (2 * index, 2 * index + 1)
+            forced = copy_with_slips(prompt, runs)[:-1]
+            pages = prefilled(backend, prompt, len(forced), free, slots)
+            started.append(
+                new_job(backend, prompt, pages, len(forced), forced=forced, slots=slots, speculate=speculate)
+            )
+        made = finish_all(backend.decode(started))
+        (pool,) = backend.network.states
+        states = [pool[:, job.slots[(len(job.tokens) + job.max_tokens - 1) % 2]].clone() for job in started]
+        return made, [job.logits for job in started] + states
+
+    (_, plain), (made, drafted) = answered(False), answered(True)
+    assert all(map(torch.equal, drafted, plain))
+    passes = "".join("+" if token.accepted else "|" if token.drafted else " " for token in made[0]).split("|")[1:]
+    assert {each.count("+") for each in passes} == set(range(8 // jobs))

@@ -141,5 +141,5 @@ def test_drafts_and_neighbours_change_no_bit(backend):
         finish(backend.decode([job]))
     together = start(True)
     made = finish_all(backend.decode(together))
-    assert [sum(token.accepted for token in tokens) for tokens in made] == [0 if slots_of(backend) else 2] * 2
+    assert [sum(token.accepted for token in tokens) for tokens in made] == [2, 2]
     assert all(torch.equal(a.logits, b.logits) for a, b in zip(alone, together, strict=True))

@@ -120,7 +120,7 @@ class StartupCheck:
         return None
 
     def _drafts_fault(self, narrow: dict[str, Tensor]) -> str | None:
-        if not self._network.states and not _identical(self._in_kernel(drafts=True), narrow):
+        if not _identical(self._in_kernel(drafts=True), narrow):
             return "its passes with drafts differ from those without"
         return None
 

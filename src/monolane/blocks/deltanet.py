@@ -53,7 +53,8 @@ class DeltaNet(Block):
 
     def memory(self) -> Recurrent:
         """The state [value head, key_dim, value_dim], then each channel's last `taps - 1` inputs, oldest first."""
-        return Recurrent(self.value_heads * self.key_dim * self.value_dim + self.channels * HISTORY)
+        journal_values = self.value_heads * (self.key_dim + self.value_dim + 4) + self.channels  # see the header
+        return Recurrent(self.value_heads * self.key_dim * self.value_dim + self.channels * HISTORY, journal_values)
 
     def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
         value_heads = Partition.of_heads(self.value_heads, count, "DeltaNet value heads")
@@ -78,6 +79,7 @@ class DeltaNet(Block):
             "out": layout.projection("out"),
             **{role: layout.offset(role) for role in ("conv", "a_log", "dt_bias", "out_norm")},
             **{size: getattr(self, size) for size in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")},
+            "journal_values": self.memory().journal_values,
         }
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:

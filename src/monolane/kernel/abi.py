@@ -79,7 +79,7 @@ class Pace(ctypes.Structure):
 
 
 class Pool(ctypes.Structure):
-    _fields_ = (("start", c_void_p), ("stride_bytes", c_uint64))
+    _fields_ = (("start", c_void_p), ("stride_bytes", c_uint64), ("journals", c_void_p))
 
 
 class Launch(ctypes.Structure):

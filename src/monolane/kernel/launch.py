@@ -18,6 +18,7 @@ from monolane.kernel.pace import pace_launch
 from monolane.kernel.plan import Plan
 from monolane.kernel.run import Channel, HostMemory, KernelRun
 from monolane.kernel.source import generate
+from monolane.memory.kinds import Recurrent
 from monolane.peers import Peers
 from monolane.prefill.network import Network
 from monolane.progress import Progress, silent
@@ -56,6 +57,13 @@ class Kernel:
         self._candidates = torch.full((candidates_bytes // 4,), -math.inf, dtype=torch.float32, device=device)
         self._inboxes = _Inboxes(plan.ranks, inbox_bytes, device, peers) if plan.model.shards > 1 else None
         self._phase_ns = torch.zeros((plan.grid, len(abi.Phase), 2), dtype=torch.int64, device=device)
+        self._journals = {
+            kind: torch.empty(
+                (layers, plan.local_shards, abi.COLUMNS, kind.journal_values), dtype=torch.float32, device=device
+            )
+            for kind, layers in plan.model.memories.items()
+            if isinstance(kind, Recurrent)
+        }
 
     def next_arguments(self) -> abi.Launch:
         """Those that do not depend on the jobs or the model's memory."""
@@ -77,13 +85,15 @@ class Kernel:
         """`weights` is the one allocation that holds the network's."""
         arguments, uploads = self.next_arguments(), _Uploads(network.device)
         arguments.weights = weights.data_ptr()
-        arguments.pools = tuple((pool.data_ptr(), pool.stride(0) * pool.itemsize) for pool in network.pools.values())
+        for index, (kind, pool) in enumerate(network.pools.items()):
+            journals = self._journals[kind].data_ptr() if kind in self._journals else None
+            arguments.pools[index] = abi.Pool(pool.data_ptr(), pool.stride(0) * pool.itemsize, journals)
         arguments.ropes = tuple(table.data_ptr() for table in network.rope_tables.values())
         arguments.routes = None if network.routes is None else network.routes.data_ptr()
         arguments.pace, paced_tokens = pace_launch(self._plan, self._machine.info.bandwidth_bytes_per_s, jobs)
         arguments.job_count = len(jobs)
         arguments.column_bits = (abi.COLUMNS // len(jobs)).bit_length() - 1
-        can_draft = arguments.column_bits > 0 and not network.states  # a rejected draft's state could not be undone
+        can_draft = arguments.column_bits > 0 and all(kind.journal_values for kind in self._journals)
         channels = [Channel(self._host, index, job, self.launches) for index, job in enumerate(jobs)]
         arguments.jobs = tuple(_describe(*each, uploads, can_draft) for each in zip(jobs, channels, strict=True))
         keep = (self, weights, network, jobs, uploads)

@@ -14,7 +14,7 @@ from monolane.blocks.rope import Rope
 from monolane.errors import MonolaneError
 from monolane.kernel import abi
 from monolane.kernel.plan import Plan, StagePlan
-from monolane.memory.kinds import Memory, Paged
+from monolane.memory.kinds import Memory, Paged, Recurrent
 from monolane.models.model import Model, Stage
 
 _HALF_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16"}
@@ -43,6 +43,7 @@ def prologue(plan: Plan, *, profiled: bool = False) -> str:
         "SHARD_VOCAB": model.head.vocab,
         "CHOICES": model.choices,
         "PER_TOKEN_WEIGHTS": any(phase.per_token for stage in model.stages for phase in stage.block.phases(0)),
+        "JOURNALS": any(isinstance(kind, Recurrent) and kind.journal_values for kind in model.memories),
         "REPLICAS": _REPLICAS,
         "RESIDUAL_TILE_ROWS": plan.residual_tile_rows,
         "PROFILED": profiled,

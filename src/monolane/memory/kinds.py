@@ -46,6 +46,9 @@ class Recurrent:
     """A state of so many FP32 values for the whole sequence. It has a slot where other memory has pages."""
 
     values: int
+    # State cannot be rewound. So a draft only notes, in so many values, what it would change, and the kernel applies
+    # that once the draft is accepted. With none, the model goes without drafts.
+    journal_values: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:

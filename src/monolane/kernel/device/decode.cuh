@@ -6,6 +6,7 @@
 //   Scratch, Mail   the types of the shared memory (shared.cuh) and of the mail (exchange.cuh) that it uses
 //   stream          lists the chunks that it reads (stream.cuh)
 //   run             computes one pass, which starts with `++self.round` and ends with `add_to_residual`
+//   commit          if it has recurrent state: applies the drafts that the last pass accepted
 #pragma once
 
 #include "residual.cuh"
@@ -24,6 +25,11 @@ template <int WIDTH, class Block>
 DEVICE void run_next(Consumer& self, const u8*& weights) {
   self.forget_addresses();
   Block::template run<WIDTH>(self, step_over<Block>(weights));
+}
+
+template <class Block>
+DEVICE void commit_next(Consumer& self) {
+  if constexpr (requires { Block::commit(self); }) Block::commit(self);
 }
 
 template <class... Types>
@@ -57,6 +63,10 @@ struct Repeat : InTurn<Blocks...> {
   static DEVICE void run(Consumer& self, const u8* weights) {
     ROLLED for (int i = 0; i < COUNT; ++i) { (run_next<WIDTH, Blocks>(self, weights), ...); }
   }
+
+  static DEVICE void commit(Consumer& self) {
+    ROLLED for (int i = 0; i < COUNT; ++i) { (commit_next<Blocks>(self), ...); }
+  }
 };
 
 // COUNT layers, of which the last starts with another block than the rest. It holds one copy of what follows that.
@@ -80,6 +90,10 @@ struct Hybrid : InTurn<First, OtherFirst, Rest> {
       opaque_uniform(i) < COUNT ? run_next<WIDTH, First>(self, weights) : run_next<WIDTH, OtherFirst>(self, weights);
       run_next<WIDTH, Rest>(self, weights);
     }
+  }
+
+  static DEVICE void commit(Consumer& self) {
+    Repeat<1, Repeat<COUNT - 1, First, Rest>, OtherFirst, Rest>::commit(self);
   }
 };
 
@@ -122,6 +136,11 @@ DEVICE void consume(const Launch& launch) {
     }
     self.forget_addresses();
     turn_over(self);
+    if (JOURNALS && any_lane(pass.any_accepted())) {
+      self.memory = {};
+      Program::commit(self);
+      sync_consumers();
+    }
   }
 
   Drain drain{self};

@@ -36,12 +36,16 @@ DEVICE u32 tag_of(u64 word) { return word >> 32; }
 
 DEVICE void send(u64* word, u32 payload, u32 tag) { poke(word, tagged(payload, tag)); }
 
-// Sends one column's values at `index`, which is even, and `index + 1`.
+// The word that has a column's values at `index`, which is even, and `index + 1`.
+template <int WIDTH>
+DEVICE u32 word_of(int column, u32 index) {
+  return (index / STEP_COLUMNS * WIDTH + column) * 8 + index % 8 + index / 8 % 2;
+}
+
 template <int WIDTH, int VALUES>
 DEVICE void send(VectorBox<VALUES>& box, int column, u32 index, u32 pair, u32 tag) {
-  u64* word = box.words + (index / STEP_COLUMNS * WIDTH + column) * 8 + index % 8 + index / 8 % 2;
   UNROLL for (int replica = 0; replica < (WIDTH == 1 ? REPLICAS : 1); ++replica) {
-    send(word + replica * (VALUES / 2), pair, tag);
+    send(box.words + word_of<WIDTH>(column, index) + replica * (VALUES / 2), pair, tag);
   }
 }
 

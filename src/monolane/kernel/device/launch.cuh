@@ -114,6 +114,7 @@ struct Pace {
 struct Pool {
   u8* start;
   u64 stride_bytes;  // of one shard's layer
+  float* journals;   // for recurrent state: [layer][local shard][column], what each draft would change
 };
 
 struct Inbox;

@@ -7,8 +7,9 @@ namespace monolane {
 
 // A wide pass costs more than a narrow one, so a short match, whose drafts mostly fail, is not worth one. Text that
 // has just proved a match of some length wrong must show a longer one, until a draft is accepted again.
-// With experts each column reads weights of its own, so drafts pay only where nearly all are accepted.
-constexpr u32 SHORTEST_MATCH = PER_TOKEN_WEIGHTS ? 16 : 3;
+// With experts each column reads weights of its own. The models with recurrent state have such large heads that their
+// drafts read the KV cache up to eight times. So in both, drafts pay only where nearly all are accepted.
+constexpr u32 SHORTEST_MATCH = PER_TOKEN_WEIGHTS || JOURNALS ? 16 : 3;
 constexpr u32 LONGEST_MATCH = 24;
 
 struct Match {

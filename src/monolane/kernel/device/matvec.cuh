@@ -30,11 +30,11 @@ class Matvec {
     run(self, phase, weights, box, tag, finish, [&](u32 row) { return load_value<P.bias>(weights, row); });
   }
 
-  // The same, with `bias(row)` in place of the projection's own.
+  // The same, with `bias(row)` in place of the projection's own, and perhaps another deal.
   template <class Box, class Finish, class Bias>
   static DEVICE void run(Consumer& self, Phase phase, const u8* weights, const Box& box, u32 tag, Finish finish,
-                         Bias bias) {
-    const int tiles = T::local_tiles();
+                         Bias bias, Deal deal = T::deal()) {
+    const int tiles = deal.count;
     if (tiles == 0) return;
     Inputs<P> x;
     const auto gather = [&](int window) {
@@ -51,7 +51,7 @@ class Matvec {
       const int count = min(tiles - first, BATCH_TILES);
       TileSums<WIDTH>& batch = next_batch(self);
       Output outputs[OUTPUTS];
-      UNROLL for (int i = 0; i < OUTPUTS; ++i) outputs[i] = begin_output(self, bias, first, count, i);
+      UNROLL for (int i = 0; i < OUTPUTS; ++i) outputs[i] = begin_output(self, bias, deal, first, count, i);
 
       ROLLED for (int window = 0; window < T::CHUNKS; window += T::WINDOW_CHUNKS) {
         const float more_squares = ONE_WINDOW ? 0 : gather(window);
@@ -97,12 +97,12 @@ class Matvec {
 
   // A row starts from its bias, which has the whole product's time to load.
   template <class Bias>
-  static DEVICE Output begin_output(const Consumer& self, Bias bias, int first, int count, int i) {
+  static DEVICE Output begin_output(const Consumer& self, Bias bias, Deal deal, int first, int count, int i) {
     const int column = WIDTH == 1 ? 0 : self.warp;
     const int tile = output_tile(self, i) + self.lane / TILE_ROWS;
     const int row_in_tile = self.lane % TILE_ROWS;
-    const int row = ((first + tile) * SMS + T::first_tile()) * P.tile_rows + row_in_tile;
-    const bool exists = tile < count && row_in_tile < P.tile_rows && row < P.rows && self.is_live<WIDTH>(column);
+    const int row = ((first + tile) * deal.stride + deal.first) * P.tile_rows + row_in_tile;
+    const bool exists = tile < count && row_in_tile < P.tile_rows && row < deal.rows && self.is_live<WIDTH>(column);
     return {exists, column, row, (first + tile) * TILE_ROWS + row_in_tile, exists ? bias(row) : 0};
   }
 

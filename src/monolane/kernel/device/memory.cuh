@@ -36,8 +36,13 @@ class MemoryCursor {
   template <MemorySpec M>
   DEVICE u8* address(const Launch& launch, u64 number, u64 bytes) const {
     const Pool& pool = launch.pools[index<M>()];
-    const int layer = is_other<M>() ? done(M.other.index) : done(M.usual.index);
-    return pool.start + (layer * LOCAL_SHARDS + local_shard()) * pool.stride_bytes + number * bytes;
+    return pool.start + shard_layer<M>() * pool.stride_bytes + number * bytes;
+  }
+
+  // The layer's journal for one column, which has so many values.
+  template <MemorySpec M>
+  DEVICE float* journal(const Launch& launch, int column, u64 values) const {
+    return launch.pools[index<M>()].journals + (shard_layer<M>() * COLUMNS + column) * values;
   }
 
   template <MemorySpec M>
@@ -56,6 +61,11 @@ class MemoryCursor {
   template <MemorySpec M>
   DEVICE int index() const {
     return is_other<M>() ? M.other.index : M.usual.index;
+  }
+
+  template <MemorySpec M>
+  DEVICE int shard_layer() const {
+    return (is_other<M>() ? done(M.other.index) : done(M.usual.index)) * LOCAL_SHARDS + local_shard();
   }
 
   DEVICE u32 done(int pool) const { return counts_[pool / 2] >> pool % 2 * 16 & 0xffff; }

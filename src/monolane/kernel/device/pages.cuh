@@ -60,7 +60,7 @@ struct KvRange {
   }
   DEVICE u32 last() const { return span.position + span.count - 1; }
 
-  // The first `lead_pages` all go to split 0, so that a short context is in one partial and needs no merge. Then the
+  // The first `lead_pages` all go to split 0, so that a short context is in one piece and needs no merge. Then the
   // other splits take turns until they have as many, and from there on all do. A window as short is never split.
   DEVICE bool is_short() const { return SPLITS == 1 || window <= A.lead_pages * A.page_tokens; }
   DEVICE bool is_split() const { return !is_short() && last() >= A.lead_pages * A.page_tokens; }
@@ -93,7 +93,7 @@ struct KvRange {
   DEVICE bool has_fresh(u32 split) const { return split_of(span.position) == split || split_of(last()) == split; }
 
   // Calls `visit(head, split, first query)` for this SM's query tiles. The first job's first splits go to the last SMs,
-  // which get the fewest tiles, and each further job starts elsewhere.
+  // which get the fewest tiles of weights, and each further job starts elsewhere.
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
     ROLLED for (u32 share = SMS - 1 - sm_index(); share < A.kv_heads * SPLITS; share += SMS) {

@@ -42,6 +42,14 @@ union Products {
   TileSums<COLUMNS> wide;
 };
 
+// The tiles that one SM multiplies: `count` of them, from `first` on in steps of `stride`.
+struct Deal {
+  int first;
+  int stride;
+  int count;
+  int rows;  // of the whole matrix
+};
+
 template <Projection P>
 struct Tiling {
   using F = Format<P.coding>;
@@ -85,6 +93,11 @@ struct Tiling {
     return u32(ceil_div(P.rows, P.tile_rows) + SMS - 1 - at) / SMS;
   }
 
+  static DEVICE Deal deal(int first = first_tile()) { return {first, SMS, local_tiles(first), P.rows}; }
+
+  // The producer's. Without `opaque_uniform`, every projection's addresses would hold its registers throughout.
+  static DEVICE Deal streamed_deal() { return deal(opaque_uniform(first_tile())); }
+
   // How many teams have a tile in the chunk that starts with this one.
   static DEVICE int teams_at(int tile, int tiles) { return TEAMS == 1 ? 1 : min(TEAMS, tiles - tile); }
 
@@ -111,17 +124,16 @@ struct Tiling {
   // Lists this SM's chunks, in the order in which they are multiplied. `fetch(copy, tile, offset, bytes)` calls
   // `copy(offset, from, bytes)` for each piece of those bytes of a tile.
   template <class Reader, class Fetch>
-  static DEVICE void stream_from(Reader& reader, Fetch fetch) {
+  static DEVICE void stream_from(Reader& reader, Deal dealt, Fetch fetch) {
     Reader::template require_room<TEAMS * CHUNK_BYTES>();
-    const int sm = opaque_uniform(first_tile());  // or every projection's addresses would hold registers throughout
-    const int tiles = local_tiles(sm);
+    const int tiles = dealt.count;
     const auto list = [&](int first, int chunk) {
       const u32 bytes = bytes_of(chunk);
       const u32 offset = chunk * CHUNK_BYTES;
       reader.chunk_in_parts(teams_at(first, tiles) * bytes, [&](auto copy) {
         ROLLED for (int team = 0; team < teams_at(first, tiles); ++team) {
           const auto to_team = [&](u32 at, const u8* from, u32 some) { copy(team * bytes + at - offset, from, some); };
-          fetch(to_team, u32((first + team) * SMS + sm), offset, bytes);
+          fetch(to_team, u32((first + team) * dealt.stride + dealt.first), offset, bytes);
         }
       });
     };
@@ -136,7 +148,7 @@ struct Tiling {
 
   template <class Reader>
   static DEVICE void stream(Reader& reader, const u8* weights) {
-    stream_from(reader, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+    stream_from(reader, streamed_deal(), [&](auto copy, u32 tile, u32 offset, u32 bytes) {
       copy(offset, weights + P.weights + tile * TILE_BYTES + offset, bytes);
     });
   }

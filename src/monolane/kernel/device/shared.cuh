@@ -64,10 +64,12 @@ struct PassState {
   Barrier streamed;
   Span spans[COLUMNS];
   int tokens[COLUMNS];
-  alignas(8) u8 leave[COLUMNS];  // for each job
-  u32 number;                    // from 1
+  alignas(8) u8 leave[COLUMNS];     // for each job
+  alignas(8) u8 accepted[COLUMNS];  // for each job: how many drafts of the last pass stand in its answer
+  u32 number;                       // from 1
 
   DEVICE u64 leaves() const { return *reinterpret_cast<const u64*>(leave); }
+  DEVICE bool any_accepted() const { return *reinterpret_cast<const u64*>(accepted) != 0; }
 };
 
 // What the sampler made of one column.

@@ -43,6 +43,7 @@ DEVICE void advance(Consumer& self, Column column, u32 kept) {
   pass.tokens[self.warp] = choices[kept - 1].token;
   pass.spans[column.job] = {position, 1 + drafts};
   pass.leave[column.job] = leave;
+  pass.accepted[column.job] = kept - 1;
 }
 
 DEVICE void turn_over(Consumer& self) {

@@ -2,11 +2,15 @@
 //
 // The chosen experts run as one wide MLP: their gates and ups are one tall matrix, and their downs stand side by side,
 // with the router's weights folded into the values between. Only the addresses differ from token to token, and since
-// they are not known until the router is done, the stream runs dry once a layer. In a wide pass, every column has
-// experts of its own, so the columns take turns.
+// they are not known until the router is done, the stream runs dry once a layer.
+//
+// In a wide pass, the tall matrix is that of all the experts that any column chose, each once. The downs cannot be
+// shared without changing the order of a column's sum. So each column's are multiplied as in a narrow pass, on its own
+// share of the SMs, and one more exchange brings the results to the SMs that hold those rows of the residual.
 #pragma once
 
 #include "blocks/mlp.cuh"
+#include "router.cuh"
 
 namespace monolane {
 
@@ -15,35 +19,25 @@ struct ExpertsSpec {
   Projection router;
   Projection gate_up;  // of the chosen experts. In memory, all experts' rows follow one another
   Projection down;     // a part for each chosen expert
-  bool normalised;     // the softmax is over the chosen experts, and not over all
-  bool shared;         // the last expert is always chosen, with the sigmoid of its logit as its weight
-  float clamp = 0;     // gpt-oss's activation, if set
-};
-
-// One of the experts that a column's token goes through.
-struct Route {
-  u32 expert;
-  float weight;
+  bool normalised;     // this and the next are the Router's
+  bool shared;
+  float clamp = 0;  // gpt-oss's activation, if set
 };
 
 template <ExpertsSpec S>
 class Experts {
   using GateUp = Tiling<S.gate_up>;
   using Down = Tiling<S.down>;
-  static constexpr int EXPERTS = S.router.rows;
   static constexpr int CHOSEN_EXPERTS = S.down.parts;
+  using Routing = Router<S.router.rows, CHOSEN_EXPERTS, S.normalised, S.shared>;
 
  public:
   static constexpr long long BYTES = S.block.bytes;
+  using Scratch = typename Routing::Scratch;
 
-  struct Scratch {
-    Products products;
-    Route routes[COLUMNS][CHOSEN_EXPERTS];
-  };
-
-  struct Mail : CommonMail {
-    VectorBox<Down::STORED_COLUMNS> gated;
-    alignas(128) u64 router[COLUMNS][ceil_div(EXPERTS, 2) * 2];  // FP32
+  struct Mail : Routing::Mail {
+    VectorBox<Down::STORED_COLUMNS> gated;      // a wide pass puts each column where a narrow one has a replica
+    alignas(128) u64 outputs[COLUMNS][HIDDEN];  // FP32, of a wide pass
   };
 
   template <class Reader>
@@ -58,88 +52,163 @@ class Experts {
   static DEVICE void run(Consumer& self, const u8* weights) {
     Mail& mail = self.mail<Mail>();
     const u32 before = self.round++;
-    Matvec<S.router, WIDTH>::run(self, Phase::ROUTER, weights, mail.residual, before, [&](Output output) {
-      u64* word = &mail.router[output.column][output.row];
-      if (output.exists) send(word, as_bits(output.value), self.round);
-      if (EXPERTS % 2 != 0 && output.exists && output.row == EXPERTS - 1) send(word + 1, 0, self.round);
-    });
+    Matvec<S.router, WIDTH>::run(self, Phase::ROUTER, weights, mail.residual, before,
+                                 [&](Output output) { Routing::send_logit(self, output); });
     // An SM with no tiles sends nothing in this block, so the others could not know when it had finished reading the
     // router's logits. It skips them.
-    if (!has_tiles()) return;
-    if (self.warp < WIDTH && self.is_live<WIDTH>(self.warp)) route(self);
-    sync_consumers();
-    if (self.thread() == 0) barrier_arrive(shared().routed);
-    if (self.launch.routes && block_index() == 0) report<WIDTH>(self);
-    self.mark_work(Phase::ROUTER);
-
-    for_each_column<WIDTH>(self, [&](const Route* routes) {
-      const auto bias = [&](u32 row) {
-        return load_value<S.gate_up.bias>(weights, routes[row / ROWS].expert * ROWS + row % ROWS);
-      };
-      const auto finish = [&](Output output) {
-        const u32 rank = min(u32(output.row) / ROWS, CHOSEN_EXPERTS - 1u);
-        const u32 first = rank * Down::PART_COLUMNS + u32(output.row) % ROWS / TILE_ROWS * 8;
-        send_gated<WIDTH>(self, mail.gated, output, first,
-                          [&](float gate, float up) { return routes[rank].weight * activate(gate, up); });
-      };
-      Matvec<S.gate_up, WIDTH>::run(self, Phase::GATE_UP, weights, mail.residual, before, finish, bias);
-    });
-    for_each_column<WIDTH>(self, [&](const Route* routes) {
-      const auto bias = [&](u32 row) {
-        float sum = 0;
-        UNROLL for (int rank = 0; rank < CHOSEN_EXPERTS && S.down.bias != ABSENT; ++rank) {
-          sum = fmaf(routes[rank].weight, load_value<S.down.bias>(weights, routes[rank].expert * HIDDEN + row), sum);
-        }
-        return sum;
-      };
-      const auto finish = [&](Output output) { add_to_residual<WIDTH, S.block.shard_sum>(self, Phase::DOWN, output); };
-      Matvec<S.down, WIDTH>::run(self, Phase::DOWN, weights, mail.gated, self.round, finish, bias);
-    });
+    if (!is_active()) return;
+    Routing::template choose<WIDTH>(self);
+    run_gate_up<WIDTH>(self, weights, before);
+    if constexpr (WIDTH == 1) {
+      const auto finish = [&](Output output) { add_to_residual<1, S.block.shard_sum>(self, Phase::DOWN, output); };
+      run_down(self, weights, mail.gated, 0, Down::deal(), finish);
+    } else {
+      run_downs_apart(self, weights);
+      collect_outputs(self);
+    }
   }
 
  private:
   static constexpr u32 ROWS = S.gate_up.rows / CHOSEN_EXPERTS;  // of one expert's gate and up
+  static constexpr u32 EXPERT_TILES = ROWS / TILE_ROWS;
+  static constexpr int DOWN_TILES = HIDDEN / S.down.tile_rows;
+  static constexpr int ACTIVE_SMS = smaller(SMS, larger(CHOSEN_EXPERTS* EXPERT_TILES, DOWN_TILES));
   static_assert(CHOSEN_EXPERTS <= LANES && HIDDEN % S.down.tile_rows == 0 && S.block.shard_sum.delayed.end == 0);
 
-  static DEVICE bool has_tiles() { return GateUp::local_tiles() + Down::local_tiles() > 0; }
+  static DEVICE bool is_active() { return ACTIVE_SMS == SMS || sm_index() < ACTIVE_SMS; }
 
-  template <int WIDTH, class Visit>
-  static DEVICE void for_each_column(Consumer& self, Visit visit) {
-    if (WIDTH == 1) return visit(scratch<Scratch>().routes[0]);
-    ROLLED for (int column = 0; column < WIDTH; ++column) {
-      self.live = 1 << column;
-      self.forget_addresses();
-      if (column_at<WIDTH>(self.launch, column).live) visit(scratch<Scratch>().routes[column]);
+  // The gates and ups of a wide pass.
+  static DEVICE Deal deal_taken(u32 experts) {
+    const u32 count = (experts * EXPERT_TILES + ACTIVE_SMS - 1 - sm_index()) / ACTIVE_SMS;
+    return {sm_index(), ACTIVE_SMS, int(count), int(experts * ROWS)};
+  }
+
+  // The downs of a wide pass: all live columns' tiles in a row, of which each SM takes a range. So it needs the inputs
+  // of one column or two. Calls `visit(column, deal)` for each.
+  template <class Visit>
+  static DEVICE void for_each_down(u32 live, Visit visit) {
+    u32 tiles = 0;
+    UNROLL for (int column = 0; column < COLUMNS; ++column) tiles += (live >> column & 1) * DOWN_TILES;
+    int first = sm_index() * tiles / ACTIVE_SMS;
+    int end = (sm_index() + 1) * tiles / ACTIVE_SMS;
+    ROLLED for (int column = 0; end > 0; ++column) {
+      if (!(live >> column & 1)) continue;
+      if (first < DOWN_TILES) visit(column, Deal{max(first, 0), 1, min(end, DOWN_TILES) - max(first, 0), HIDDEN});
+      first -= DOWN_TILES;
+      end -= DOWN_TILES;
     }
-    self.live = live_columns(self.launch);
   }
 
   static DEVICE void stream_experts(auto& producer, const u8* weights) {
-    constexpr u32 EXPERT_TILES = ROWS / TILE_ROWS;
-    constexpr u32 PART_BYTES = Down::TILE_BYTES / CHOSEN_EXPERTS;
-    if (!has_tiles()) return;
+    if (!is_active()) return;
     const u32 live = live_columns(producer.launch);
-    producer.await_routes();
-    producer.urgent = true;
-    ROLLED for (int column = 0; live >> column != 0; ++column) {
-      if (!(live >> column & 1)) continue;
-      GateUp::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
-        const u32 stored =
-            scratch<Scratch>().routes[column][tile / EXPERT_TILES].expert * EXPERT_TILES + tile % EXPERT_TILES;
+    const Scratch& chosen = scratch<Scratch>();
+    const auto gate_up = [&](Deal deal, auto expert_at) {
+      producer.urgent = true;
+      GateUp::stream_from(producer, deal, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+        const u32 stored = expert_at(tile / EXPERT_TILES) * EXPERT_TILES + tile % EXPERT_TILES;
         copy(offset, weights + S.gate_up.weights + stored * GateUp::TILE_BYTES + offset, bytes);
       });
-    }
-    producer.urgent = false;
-    ROLLED for (int column = 0; live >> column != 0; ++column) {
-      if (!(live >> column & 1)) continue;
-      Down::stream_from(producer, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+      producer.urgent = false;
+    };
+    const auto down = [&](int column, Deal deal) {
+      constexpr u32 PART_BYTES = Down::TILE_BYTES / CHOSEN_EXPERTS;
+      Down::stream_from(producer, deal, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
         ROLLED for (u32 at = offset; at < offset + bytes; at += PART_BYTES - at % PART_BYTES) {
-          const u64 stored =
-              scratch<Scratch>().routes[column][at / PART_BYTES].expert * (HIDDEN / S.down.tile_rows) + tile;
+          const u64 stored = chosen.routes[column][at / PART_BYTES].expert * DOWN_TILES + tile;
           const u32 part_bytes = min(PART_BYTES - at % PART_BYTES, offset + bytes - at);
           copy(at, weights + S.down.weights + stored * PART_BYTES + at % PART_BYTES, part_bytes);
         }
       });
+    };
+    producer.await_routes();
+    if (live == 1) {
+      gate_up(GateUp::streamed_deal(), [&](u32 index) { return chosen.routes[0][index].expert; });
+      down(0, Down::streamed_deal());
+    } else {
+      gate_up(deal_taken(chosen.taken_count), [&](u32 index) { return u32(chosen.taken[index]); });
+      for_each_down(live, down);
+    }
+  }
+
+  template <int WIDTH>
+  static DEVICE void run_gate_up(Consumer& self, const u8* weights, u32 tag) {
+    Mail& mail = self.mail<Mail>();
+    const Scratch& chosen = scratch<Scratch>();
+    const auto expert_of = [&](u32 row) {
+      return WIDTH == 1 ? chosen.routes[0][row / ROWS].expert : chosen.taken[row / ROWS];
+    };
+    const auto bias = [&](u32 row) { return load_value<S.gate_up.bias>(weights, expert_of(row) * ROWS + row % ROWS); };
+    const auto finish = [&](Output output) {
+      u32 rank = u32(output.row) / ROWS;
+      if (WIDTH > 1 && output.exists) {
+        rank = Routing::place(output.column, expert_of(output.row)) - 1;
+        output.exists = rank < CHOSEN_EXPERTS;
+      }
+      rank = min(rank, CHOSEN_EXPERTS - 1u);
+      const float weight = chosen.routes[output.column][rank].weight;
+      const u32 first = rank * Down::PART_COLUMNS + u32(output.row) % ROWS / TILE_ROWS * 8;
+      const auto weighted = [&](float gate, float up) { return weight * activate(gate, up); };
+      apply_gate(output, weighted, [&](u32 index, u32 pair) {
+        if (WIDTH == 1) return send<1>(mail.gated, 0, first + index, pair, self.round);
+        send(gated_of(self, output.column).words + word_of<1>(0, first + index), pair, self.round);
+      });
+    };
+    const Deal deal = WIDTH == 1 ? GateUp::deal() : deal_taken(uniform(chosen.taken_count));
+    Matvec<S.gate_up, WIDTH>::run(self, Phase::GATE_UP, weights, mail.residual, tag, finish, bias, deal);
+  }
+
+  // One column's gated values in a wide pass, as a box for a narrow product.
+  struct ColumnBox {
+    u64* words;
+
+    template <int WIDTH>
+    DEVICE const u64* nearest() const {
+      return words;
+    }
+  };
+
+  static DEVICE ColumnBox gated_of(const Consumer& self, int column) {
+    return {self.mail<Mail>().gated.words + column * (Down::STORED_COLUMNS / 2)};
+  }
+
+  static DEVICE void run_down(Consumer& self, const u8* weights, const auto& box, int column, Deal deal, auto finish) {
+    const Route* routes = scratch<Scratch>().routes[column];
+    const auto bias = [&](u32 row) {
+      float sum = 0;
+      UNROLL for (int rank = 0; rank < CHOSEN_EXPERTS && S.down.bias != ABSENT; ++rank) {
+        sum = fmaf(routes[rank].weight, load_value<S.down.bias>(weights, routes[rank].expert * HIDDEN + row), sum);
+      }
+      return sum;
+    };
+    Matvec<S.down, 1>::run(self, Phase::DOWN, weights, box, self.round, finish, bias, deal);
+  }
+
+  static DEVICE void run_downs_apart(Consumer& self, const u8* weights) {
+    for_each_down(uniform(self.live), [&](int column, Deal deal) {
+      self.forget_addresses();
+      run_down(self, weights, gated_of(self, column), column, deal, [&](Output output) {
+        if (output.exists) send(&self.mail<Mail>().outputs[column][output.row], as_bits(output.value), self.round);
+      });
+    });
+  }
+
+  // Each warp takes its column's outputs for this SM's rows of the residual.
+  static DEVICE void collect_outputs(Consumer& self) {
+    const int column = self.warp;
+    ROLLED for (u32 first = 0; first < LOCAL_ROWS; first += LANES) {
+      const u32 local = first + self.lane;
+      const u32 row = residual_row(local);
+      const bool exists = self.is_live<COLUMNS>(column) && holds_row(local);
+      Pack<u32, 2> pair[1];
+      receive(Wait::VECTOR, self.round, pair,
+              [&](int) { return Poll{exists, &self.mail<Mail>().outputs[column][0] + (row & ~1)}; });
+      // Only the outputs of all columns show that every SM is done with the old residual. The barrier also keeps the
+      // next wide product from the narrow ones' scratch.
+      sync_consumers();
+      self.mark_wait(Phase::DOWN);
+      const float value = as_float(row % 2 == 0 ? pair[0].at[0] : pair[0].at[1]);
+      add_to_residual<COLUMNS, S.block.shard_sum>(self, Phase::DOWN, {exists, column, int(row), int(local), value});
     }
   }
 
@@ -148,63 +217,6 @@ class Experts {
     // Written so that a NaN stays one, which fminf and fmaxf would hide.
     const float limited = up > S.clamp ? S.clamp : up < -S.clamp ? -S.clamp : up;
     return swish(gate > S.clamp ? S.clamp : gate, 1.702f) * (limited + 1);
-  }
-
-  static constexpr int ROUTED = EXPERTS - S.shared;
-  static constexpr int PICKS = CHOSEN_EXPERTS - S.shared;
-
-  // A logit as a whole number of the same order, with its expert in place of its last bits; a tie goes to the lower.
-  static constexpr u32 EXPERT_MASK = next_power_of_two(ROUTED) - 1;
-  static DEVICE u32 key_of(u32 bits, u32 expert) {
-    return ((bits >> 31 ? ~bits : bits | 1u << 31) | EXPERT_MASK) - expert;
-  }
-  static DEVICE float logit_of(u32 key) { return as_float((key >> 31 ? key & ~(1u << 31) : ~key) & ~EXPERT_MASK); }
-
-  // For the check. The warps have nothing else to do until the experts' first bytes land.
-  template <int WIDTH>
-  static DEVICE void report(Consumer& self) {
-    if (self.warp >= WIDTH || !self.is_live<WIDTH>(self.warp) || self.lane >= PICKS) return;
-    const u64 position = column_at<WIDTH>(self.launch, self.warp).position;
-    self.launch.routes[(position * BLOCKS + self.block()) * CHOICES + self.lane] =
-        u16(scratch<Scratch>().routes[self.warp][self.lane].expert);
-  }
-
-  // A column's warp picks its experts. Every SM does so for itself, which saves an exchange.
-  static DEVICE void route(Consumer& self) {
-    constexpr int PAIRS = ceil_div(ROUTED, 2 * LANES);
-    const auto expert_of = [&](int i) { return u32(i / 2 * 2 * LANES + 2 * self.lane + i % 2); };
-    Pack<u32, 2> logits[PAIRS + S.shared];
-    receive(Wait::ROUTER, self.round, logits, [&](int pair) {
-      if (pair == PAIRS) return Poll{true, self.mail<Mail>().router[self.warp] + ROUTED / 2 * 2};
-      return Poll{expert_of(2 * pair) < ROUTED, self.mail<Mail>().router[self.warp] + expert_of(2 * pair)};
-    });
-    self.mark_wait(Phase::ROUTER);
-
-    u32 keys[2 * PAIRS];
-    UNROLL for (int i = 0; i < 2 * PAIRS; ++i) keys[i] =
-        expert_of(i) < ROUTED ? key_of(logits[i / 2].at[i % 2], expert_of(i)) : 0;
-    u32 best = 0;
-    u32 mine = 0;  // lane r keeps the r-th best
-    u32 last = 0;
-    UNROLL for (int rank = 0; rank < PICKS; ++rank) {
-      u32 steps[2] = {};  // those down from the last pick wrap around, so the shortest of them is the largest number
-      UNROLL for (int i = 0; i < 2 * PAIRS; ++i) steps[i % 2] = max(steps[i % 2], keys[i] - last);
-      last += warp_max(max(steps[0], steps[1]));
-      if (rank == 0) best = last;
-      if (rank == self.lane) mine = last;
-    }
-
-    const auto mass_of = [&](u32 key) { return key == 0 ? 0 : fast_exp2((logit_of(key) - logit_of(best)) * LOG2_E); };
-    float total = S.normalised ? mass_of(mine) : 0;
-    UNROLL for (int i = 0; i < 2 * PAIRS && !S.normalised; ++i) total += mass_of(keys[i]);
-    total = lanes_sum<1, S.normalised ? next_power_of_two(PICKS) : LANES>(total);
-    const u32 expert = min(~mine & EXPERT_MASK, ROUTED - 1u);  // NaNs must not lead to an address outside the weights
-    if (self.lane < PICKS)
-      scratch<Scratch>().routes[self.warp][self.lane] = {expert, fast_divide(mass_of(mine), total)};
-    if constexpr (S.shared) {
-      if (self.lane == PICKS)
-        scratch<Scratch>().routes[self.warp][PICKS] = {ROUTED, sigmoid(as_float(logits[PAIRS].at[ROUTED % 2]))};
-    }
   }
 };
 

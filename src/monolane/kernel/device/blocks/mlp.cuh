@@ -11,13 +11,13 @@ struct MlpSpec {
   Projection down;
 };
 
-// Sends `combine(gate, up)` for each row of a tile's gate. The tile's values start at `first`.
-template <int WIDTH, class Box, class Combine>
-DEVICE void send_gated(Consumer& self, Box& box, Output output, u32 first, Combine combine) {
+// Calls `send(index, pair)` with `combine(gate, up)` for each two rows of a tile's gate, counted from the tile's first.
+template <class Combine, class Send>
+DEVICE void apply_gate(Output output, Combine combine, Send send) {
   output.value = combine(output.value, shuffle_xor(output.value, 8));
   const u32 pair = output.pair();
   const u32 row = u32(output.row) % TILE_ROWS;
-  if (output.sends() && row < 8) send<WIDTH>(box, output.column, first + row, pair, self.round);
+  if (output.sends() && row < 8) send(row, pair);
 }
 
 template <MlpSpec S>
@@ -41,8 +41,10 @@ struct Mlp {
     Mail& mail = self.mail<Mail>();
     ++self.round;
     read_residual<S.gate_up, WIDTH, S.block.shard_sum>(self, Phase::GATE_UP, weights, [&](Output output) {
-      send_gated<WIDTH>(self, mail.gated, output, u32(output.row) / TILE_ROWS * 8,
-                        [](float gate, float up) { return swish(gate) * up; });
+      const auto activate = [](float gate, float up) { return swish(gate) * up; };
+      apply_gate(output, activate, [&](u32 index, u32 pair) {
+        send<WIDTH>(mail.gated, output.column, u32(output.row) / TILE_ROWS * 8 + index, pair, self.round);
+      });
     });
     Matvec<S.down, WIDTH>::run(self, Phase::DOWN, weights, mail.gated, self.round, [&](Output output) {
       add_to_residual<WIDTH, S.block.shard_sum>(self, Phase::DOWN, output);
