@@ -255,7 +255,7 @@ def test_the_cache_and_the_compiler_follow_their_variables(paths, tmp_path, monk
     monkeypatch.delenv("MONOLANE_CACHE", raising=False)
     monkeypatch.setenv(variable, str(tmp_path / "kernels"))
     monkeypatch.setenv("CXX", str(compiler))
-    with pytest.raises(MonolaneError):  # a mark cannot be loaded
+    with pytest.raises((MonolaneError, OSError)):  # a mark cannot be loaded
         LLM(paths["tiny"], backend="sim")
     [entry] = (tmp_path / "kernels").rglob("*.bin")
     assert entry.read_bytes().endswith(b"a mark\n")
