@@ -104,7 +104,7 @@ def launch():
 
 @pytest.fixture(scope="module")
 def server(launch, model):
-    flags = "--data-parallel-size 2 --backend torch --api-key right --root-path /llm --shutdown-timeout 3"
+    flags = "--data-parallel-size 2 --backend torch --api-key right --root-path /llm --shutdown-timeout 5"
     with launch(model, *flags.split()) as server:
         server.wait_for_log("Serving with 2 replicas")
         yield server
@@ -262,11 +262,13 @@ def test_sigterm_drains_and_leaves_no_process(server):
     processes = server.descendants()
     server.process.send_signal(signal.SIGTERM)
     wait_until(lambda: server.client.ask("/ready").status == 503)
+    assert server.by_replica("requests_running").total() == 1  # a dashboard can watch the drain
     assert error_of(MESSAGES, Answer.read(endless)) == "the server is shutting down"
     assert server.process.wait(PATIENCE_S) == 0
     _, alive = psutil.wait_procs(processes, timeout=30)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-    assert "Traceback" not in server.log.read_text()
+    log = server.log.read_text()
+    assert ["Draining: " in log, "Traceback" in log, "DeprecationWarning" in log] == [True, False, False]
 
 
 def test_a_model_that_cannot_be_loaded_is_named_in_one_line(launch, tmp_path):

@@ -50,6 +50,7 @@ def _start_local(count: int) -> None:
     from ray._private.node import Node
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))  # Ray's default is 1
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve warns of its own calls at each start
     # Even with the dashboard and the usage statistics off, Ray starts the dashboard's process, and all that it then
     # does is to ask the metadata addresses of three clouds which one this is.
     with patch.object(Node, "start_api_server"):

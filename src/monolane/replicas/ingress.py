@@ -63,8 +63,10 @@ class Ingress:
     async def drain(self) -> None:
         """Refuses new requests, and gives those in flight the shutdown timeout to finish."""
         self._stopping = True
+        if limit_s := self._options.shutdown_timeout_s:
+            log.info("Draining: %d requests in flight have %g seconds to finish", len(self._calls), limit_s)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._options.shutdown_timeout_s):
+            async with asyncio.timeout(limit_s):
                 while self._calls:
                     await asyncio.sleep(0.05)
         for call in self._calls:
@@ -77,6 +79,8 @@ class Ingress:
         request_id.set(request.headers.get("x-request-id", "")[:200])  # Serve's proxy adds one if the client did not
         if route == "/live":
             await JSONResponse({"status": "ok"})(scope, request.receive, send)
+        elif (request.method, route) == ("GET", "/metrics") and (self._options.open_metrics or self._has_key(scope)):
+            await (await self._metrics(scope))(scope, request.receive, send)
         elif self._stopping:
             await reply.fail(_STOPPING)
         elif route in ("/ready", "/health"):
@@ -85,8 +89,6 @@ class Ingress:
                     await self._call(scope, b"", [], reply)
             except TimeoutError:
                 await reply.fail(_NOT_READY)
-        elif (request.method, route) == ("GET", "/metrics") and (self._options.open_metrics or self._has_key(scope)):
-            await (await self._metrics(scope))(scope, request.receive, send)
         else:
             try:
                 # A replica refuses a request without the key, and logs and counts it. It needs no body for that.
