@@ -78,6 +78,7 @@ SPELLED += [
 SPELLED += [f"1{END}\nmore", '<tool_call>\n{"name": "a"}\n</tool_call>', "a\n<parameter=edits>\n[]\n</parameter>\nb"]
 SPELLED += ['<parameter name="path">x</parameter>\n<parameter name="edits">y</parameter>', "a\n</function>"]
 SPELLED += ["<parameter>\n<path>x</path>\n</parameter>\n<edits>", 'F = "<function=", "</function>", "<parameter="']
+SPELLED += ["a\n</parameters>\n<function=f> opens a call", 'TAGS = "</function><function=f>"', "</tool_call><function="]
 
 
 def xml(arguments, closing="\n</parameter>\n", opening="<parameter=KEY>\n", end=END):
@@ -124,6 +125,7 @@ def test_slips_and_mentions_of_tags_together_never_give_wrong_values():
         ("<parameter=path>\na\n</parameter>\nand that is all", None),
         ("<parameter=path>\na\n</parameter function>", None),
         ("<parameter=content>\na\n<tool_call>\n<function=write>\n<parameter=content>\nb\n</parameter>", None),
+        ("<parameter=content>\n<parameters>\n<parameter=other>\nb\n</parameter>", None),
         ("path=a.py", None),
     ],
 )

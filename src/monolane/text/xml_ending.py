@@ -48,6 +48,8 @@ class Endings:
         """Whether the call is over at a `<function=` that comes now."""
         segment = "".join(self._segment)
         endings, end = self._own_endings(segment), len(segment.rstrip().removesuffix(CALL_OPEN).rstrip())
+        if not segment.rstrip().endswith(CALL_OPEN):  # one closing tag and `<function=` may well be a value's text
+            endings = [ending for ending in endings if self._is_whole(ending)]
         sure = [ending for ending in endings if self._is_whole(ending) and _on_its_own_line(ending)]
         if ending := _last(endings, sure, end):
             self._found = self._split_at(ending)

@@ -129,6 +129,8 @@ def _mended(text: str, signature: Signature, given: Collection[str]) -> Pairs | 
             real = False
         elif closed and not spelled:
             real = new or opening.exact
+            if real and not new and not gap.rstrip().endswith(PARAMETER_END):
+                return None  # a key that is not wanted, after a tag that is not the format's: both may be text
         elif closed:
             real = new and last_closed[key] is opening
             if real and examples and opening.start < last_function_end:
