@@ -230,7 +230,9 @@ def test_each_row_of_a_quantised_bench_has_its_own_precision_and_bytes(tiny, mon
     assert rows[0]["bytes_per_token"] < rows[1]["bytes_per_token"] < rows[2]["bytes_per_token"] / 2
 
 
-@pytest.mark.parametrize("backend", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("sim", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_kernel_is_profiled_by_phase(tiny, backend):
     flags = ["--context", 8, "--tokens", 6 if backend == "sim" else 500, "--backend", backend]
     row = json.loads(run("bench", tiny, *flags, "--profile", "--json").stdout)

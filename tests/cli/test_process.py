@@ -33,6 +33,7 @@ def endless(tmp_path_factory, smollm2):
     return [*MONOLANE, "generate", folder, "Hi", "--raw", "--ignore-eos", "--temperature", "1", "--backend", "torch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGPIPE])
 def test_ctrl_c_and_a_closed_pipe_end_an_answer_at_once_and_quietly(endless, cause):
     with subprocess.Popen(
