@@ -71,6 +71,7 @@ def test_the_sdk_keeps_the_calls_and_logprobs_of_streamed_choices_apart(stage):
         (CHAT, {"n": 10**9}, "n must be"),
         (COMPLETIONS, {"n": 10**9}, "n must be"),
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "limit is 1024"),
+        (COMPLETIONS, {"prompt": " " * 140_000, "n": 128, "echo": True}, "makes the reply repeat"),
         (COMPLETIONS, {"n": 2, "best_of": 3}, "best_of"),
     ],
 )

@@ -132,7 +132,8 @@ def test_a_stalled_reader_does_not_keep_the_server_from_stopping(stage, monkeypa
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-def test_the_server_answers_while_a_prompts_scores_are_written_out(stage, monkeypatch, stream):
+@pytest.mark.parametrize("fields", [SCORES, {"return_token_ids": True}], ids=["scores", "ids"])
+def test_the_server_answers_while_a_prompts_scores_or_ids_are_written_out(stage, monkeypatch, stream, fields):
     entered, gate, feed_reply = threading.Event(), threading.Event(), completions._Reply.feed
 
     def slow(*arguments):
@@ -142,7 +143,7 @@ def test_the_server_answers_while_a_prompts_scores_are_written_out(stage, monkey
 
     monkeypatch.setattr(completions._Reply, "feed", slow)
     monkeypatch.setattr(answering, "_LIGHT_TOKENS", 16)
-    scoring = stage.client.send(COMPLETIONS, body_for(COMPLETIONS, [100] * 40, 0, stream=stream, **SCORES))
+    scoring = stage.client.send(COMPLETIONS, body_for(COMPLETIONS, [100] * 40, 1, stream=stream, **fields))
     assert entered.wait(30)
     assert text_of(CHAT, stage.client.ask(CHAT, body_for(CHAT))) == "Fine."
     gate.set()

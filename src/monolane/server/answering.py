@@ -108,7 +108,7 @@ class Answering:
                 self._metrics[index].observe(events)
             return "".join(self._reply.feed(index, events) for index, events in batches)
 
-        tokens = sum(_tokens_to_write(events) for _, events in batches)
+        tokens = sum(_tokens_to_write(events, self._translation.repeats_prompt) for _, events in batches)
         self._written_tokens += tokens
         frames = await self._call(frames_of_batches, heavy=tokens > _LIGHT_TOKENS)
         for index, events in batches:
@@ -137,6 +137,6 @@ class Answering:
         return await self._feed.within(None, lambda: self._service.workers.replies.run(work))
 
 
-def _tokens_to_write(events: Sequence[Event]) -> int:
+def _tokens_to_write(events: Sequence[Event], repeats_prompt: bool) -> int:
     generated = sum(len(event.tokens) for event in events if isinstance(event, Tokens))
-    return generated + sum(len(event.prompt_logprobs or ()) for event in events if isinstance(event, Started))
+    return generated + sum(len(event.prompt_ids) for event in events if repeats_prompt and isinstance(event, Started))

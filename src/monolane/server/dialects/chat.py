@@ -57,7 +57,9 @@ def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
     top = (body.top_logprobs or 0) if body.logprobs else None
     turn = body.turn(_chat(body, pipeline), formats=body.formats, logprobs=top, n=body.n)
     reply = ChatReply(model, body, body.speller(pipeline, top), shows_reasoning=body.shows_reasoning)
-    return Translation(turns=turn.samples(), together=body.n, reply=reply, streamed=body.stream)
+    return Translation(
+        turns=turn.samples(), together=body.n, reply=reply, streamed=body.stream, repeats_prompt=body.return_token_ids
+    )
 
 
 def conversation(raw: bytes, pipeline: Pipeline) -> Chat:

@@ -13,10 +13,11 @@ from monolane.server.dialects.logprobs import COLUMNS, spooled
 from monolane.server.dialects.protocol import Json, Translation
 from monolane.server.dialects.unsupported import NOT_IMPLEMENTED
 from monolane.server.failures import FieldError
-from monolane.server.options import MAX_PROMPTS
+from monolane.server.options import MAX_BODY_BYTES, MAX_PROMPTS
 from monolane.server.spool import SpooledList
 
 MAX_CHOICES = 1024  # prompts times `n`
+MAX_REPEATED = MAX_BODY_BYTES  # so that `n` makes no larger a reply than a list of prompts can
 _DEFAULT_MAX_TOKENS = 16  # of this API
 
 _Prompt = str | list[int]
@@ -53,10 +54,16 @@ def translate(raw: bytes, model: str, pipeline: Pipeline) -> Translation:
     first = body.turn(Completion(prompt=""), formats=body.formats, logprobs=body.logprobs, n=body.n)
     if len(prompts) * body.n > MAX_CHOICES:
         raise FieldError("n", f"makes {len(prompts) * body.n} choices of these prompts, and the limit is {MAX_CHOICES}")
+    repeats = body.echo or body.return_token_ids
+    if repeats and sum(map(len, prompts)) * body.n > MAX_REPEATED:
+        raise FieldError(
+            "n", f"makes the reply repeat more than the limit of {MAX_REPEATED} characters or ids of prompts"
+        )
     samples = replace(first, prompt_logprobs=body.logprobs if body.echo else None).samples()
     inputs = [Completion(prompt=prompt, suffix=body.suffix or None) for prompt in prompts]
     turns = [replace(sample, input=each) for each in inputs for sample in samples]
-    return Translation(turns=turns, together=body.n, reply=_Reply(model, body, prompts, pipeline), streamed=body.stream)
+    reply = _Reply(model, body, prompts, pipeline)
+    return Translation(turns=turns, together=body.n, reply=reply, streamed=body.stream, repeats_prompt=repeats)
 
 
 def _prompts(prompt: object) -> list[_Prompt]:

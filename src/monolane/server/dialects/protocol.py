@@ -47,6 +47,7 @@ class Translation:
     together: int = 1  # so many consecutive turns share a prompt and may run at once; such groups run in order
     reply: Reply
     streamed: bool
+    repeats_prompt: bool = False  # the reply holds the prompt's text or ids, which can take long to write
     overflow_is_an_event: bool = False  # streaming clients of this API do not recognise it in a 400
 
 
