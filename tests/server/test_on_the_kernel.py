@@ -16,6 +16,8 @@ from tests.support.kernel import BACKENDS
 from tests.support.scripted import HERMES, published_template
 from tests.support.serving import CHAT, ROUTES, body_for, metric, running, text_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "type": "object",
     "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 99}},

@@ -16,7 +16,7 @@ from tests.support.serving import CHAT, Answer, Client, body_for, error_of, metr
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import resource, signal, subprocess, sys, threading, time
+import os, resource, signal, subprocess, sys, threading, time
 from monolane.server import ServerOptions, load_and_serve, signals
 
 def open_pipeline():
@@ -69,7 +69,11 @@ def test_sigterm_during_the_load_ends_its_compiler_and_gives_status_0():
 
 def test_sigterm_is_obeyed_while_the_load_is_deaf_to_it():
     """As native code is, which runs no Python handler until it returns."""
-    deaf = "    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); print(flush=True); time.sleep(600)"
+    # The line is printed by the same native call that then waits, or the signal could come between the two.
+    deaf = """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    os.system(f"echo; while kill -0 {os.getpid()} 2>&-; do sleep 0.1; done")
+"""
     with started(deaf, "signals.EXIT_S = 0.2") as (process, _):
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
