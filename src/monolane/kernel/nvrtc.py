@@ -1,5 +1,6 @@
 """Compiles for NVIDIA's GPUs with NVRTC, which comes as a wheel and needs neither a CUDA toolkit nor a GPU."""
 
+import importlib
 import io
 import re
 import threading
@@ -18,9 +19,7 @@ _IMPORTING = threading.Lock()
 def cuda_core() -> ModuleType:
     """It replaces its own names while it is imported, so a second thread could find it half done."""
     with _IMPORTING:
-        import cuda.core
-
-        return cuda.core
+        return importlib.import_module("cuda.core")
 
 
 def build(source: str, architecture: str) -> Build:

@@ -141,11 +141,9 @@ class Network:
                     for call in calls:
                         stage.block.remember(*call)
                     break
-                outputs = [stage.block.forward(*call) for call in calls]
-                for residual, update in zip(
-                    residuals, self._sum(outputs, stage.shard_sum, index, delayed), strict=True
-                ):
-                    residual.add(update)
+                updates = self._sum([stage.block.forward(*call) for call in calls], stage.shard_sum, index, delayed)
+                for residual in reversed(residuals):
+                    residual.add(updates.pop())  # so that the next block can free it
         return residuals
 
     def _memories(self, start: int, end: int, slots: Slots | None) -> dict[Memory | None, Iterator[Tensor]]:
@@ -159,7 +157,7 @@ class Network:
             memories[kind] = iter(pool.unbind())
         return memories
 
-    def _sum(self, outputs: list[Tensor], rule: ShardSum, index: int, delayed: dict[int, Tensor]) -> Sequence[Tensor]:
+    def _sum(self, outputs: list[Tensor], rule: ShardSum, index: int, delayed: dict[int, Tensor]) -> list[Tensor]:
         """What each residual adds. With lanes, one sum over the processes serves both this stage and a later one."""
         if not self.model.lanes:
             return [self.peers.add(outputs[0] if len(outputs) == 1 else torch.stack(outputs).sum(dim=0))]
@@ -174,4 +172,4 @@ class Network:
             own = own * rule.own
         if rule.delay:
             own = delayed.pop(index - rule.delay).add_(own)
-        return own.unbind()
+        return list(own.unbind())
