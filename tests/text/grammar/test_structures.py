@@ -97,6 +97,13 @@ def test_a_whole_answer_allows_every_eos_and_nothing_else(qwen):
         assert (constraint.mask().dtype, len(constraint.mask())) == (np.int32, -(-(len(qwen) + PADDING) // 32))
 
 
+def test_a_grammar_may_name_the_tokenizers_last_id_but_none_that_only_pads_the_model(qwen):
+    with compiled(qwen, held_to(grammar=f"start: <[{len(qwen) - 1}]>")) as constraint:
+        assert list(allowed(constraint)) == [len(qwen) - 1]
+    with pytest.raises(RequestError, match="grammar cannot be used"):
+        compiled(qwen, held_to(grammar=f"start: <[{len(qwen)}]>"))
+
+
 def test_white_space_may_indent_but_not_run_on(qwen):
     assert accepts(qwen, json.dumps({"a": [{"b": 1}]}, indent=4), held_to(json={}))
     assert not accepts(qwen, "[" + "\n" * 100 + "]", held_to(json={}))

@@ -23,7 +23,8 @@ class InProcessConstraint:
 
     def mask(self, wait_s: float | None = None) -> Mask:
         if self._mask is None:
-            self._mask = np.frombuffer(self._matcher.mask(), np.int32, self._words).copy()
+            padded = self._matcher.mask().ljust(4 * self._words, b"\0")
+            self._mask = np.frombuffer(padded, np.int32, self._words).copy()
         return self._mask
 
     def accept(self, token_id: int) -> None:

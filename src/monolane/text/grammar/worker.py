@@ -48,7 +48,8 @@ class Vocabulary:
     """What the workers of one model share."""
 
     tokenizer_json: str
-    size: int
+    size: int  # of a mask
+    used: int  # ids from here on only pad the model's vocabulary, so no grammar may name them
     eos_ids: list[int]
     control_ids: Mapping[str, int]
     harmony: bool
@@ -58,7 +59,7 @@ class Vocabulary:
         try:
             from llguidance import LLTokenizer
 
-            return LLTokenizer(self.tokenizer_json, self.size, self.eos_ids)
+            return LLTokenizer(self.tokenizer_json, self.used, self.eos_ids)
         except (ImportError, ValueError) as error:
             raise RequestError(f"structured answers are not available: {one_line(error)}") from error
 
