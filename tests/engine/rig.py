@@ -233,3 +233,20 @@ def ask(engine, prompt, max_tokens=None, **fields):
 def text(length, first=0):
     """A prompt that shares no start with those of another `first`."""
     return [(first + 7 * position) % VOCAB for position in range(length)]
+
+
+def assert_mixed_requests_end_right(engine, rng, options_for):
+    """Overlapping requests that share starts, some cancelled. Each takes one of `options_for(its expected answer)`."""
+    history, asked = [text(60, first) for first in range(3)], []
+    for _ in range(30):
+        prompt = rng.choice(history)[: rng.randint(0, 100)] + text(rng.randint(1, 20), rng.randrange(9))
+        expected = expected_answer(prompt, rng.randint(1, 160 - len(prompt)))
+        history.append(prompt + expected)
+        asked.append((ask(engine, prompt, len(expected), **rng.choice(options_for(expected))), expected))
+        if rng.random() < 0.3:
+            rng.choice(asked[-8:])[0].ticket.cancel()
+        if len(asked) > 8:
+            asked[-9][0].wait()
+    for answer, expected in asked:
+        cut = len(answer.ids) if answer.last.finish == "cancelled" else None
+        assert (answer.ids, answer.last.error) == (expected[:cut], None)

@@ -8,7 +8,7 @@ import pytest
 
 from monolane.engine import Engine
 from monolane.memory.sizes import TableShape
-from tests.engine.rig import PATIENCE_S, VOCAB, StateLedger, ask, expected_answer, text
+from tests.engine.rig import PATIENCE_S, VOCAB, StateLedger, ask, assert_mixed_requests_end_right, expected_answer, text
 
 
 def cached_tokens(engine, prompt, count=3):
@@ -153,18 +153,7 @@ def test_mixed_requests_on_few_slots_all_end_right_and_leak_nothing(seed, window
         state_slots=[2, 3, 4, 5, 8, 20][seed // 2], late_share=0.2, pass_s=1e-6, windows=windows, **sizes
     )
     engine = Engine(ledger, prefix_cache=seed % 5 != 4)
-    history, asked = [text(60, first) for first in range(3)], []
-    for _ in range(30):
-        prompt = rng.choice(history)[: rng.randint(0, 100)] + text(rng.randint(1, 20), rng.randrange(9))
-        expected = expected_answer(prompt, rng.randint(1, 160 - len(prompt)))
-        history.append(prompt + expected)
-        more = rng.choice([{}, {}, {"constraint": Dictation(expected)}, {"prompt_logprobs": 0}])
-        asked.append((ask(engine, prompt, len(expected), **more), expected))
-        if rng.random() < 0.3:
-            rng.choice(asked[-8:])[0].ticket.cancel()
-        if len(asked) > 8:
-            asked[-9][0].wait()
-    for answer, expected in asked:
-        cut = len(answer.ids) if answer.last.finish == "cancelled" else None
-        assert (answer.ids, answer.last.error) == (expected[:cut], None)
+    assert_mixed_requests_end_right(
+        engine, rng, lambda expected: [{}, {}, {"constraint": Dictation(expected)}, {"prompt_logprobs": 0}]
+    )
     assert_nothing_leaked(engine)

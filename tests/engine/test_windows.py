@@ -8,7 +8,7 @@ import torch
 from monolane import LLM, SamplingParams
 from monolane.engine import Engine
 from monolane.memory.sizes import TableShape
-from tests.engine.rig import Ledger, ask, expected_answer, text
+from tests.engine.rig import Ledger, ask, assert_mixed_requests_end_right, expected_answer, text
 from tests.engine.test_states import cached_tokens
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.kernel import BACKENDS
@@ -74,19 +74,7 @@ def test_mixed_requests_on_small_pools_all_end_right_and_leak_no_page(seed, shar
     settings = {"max_jobs": rng.choice([1, 3, 8]), "drafts": rng.choice([0, 3]), "prefill_tokens": 16 - seed % 2}
     ledger = windowed(40, rng.choice([12, 30]), shared=shared, window=rng.choice([1, 4, 5, 22]), **settings)
     engine = Engine(ledger, prefix_cache=seed % 5 != 4)
-    history, asked = [text(60, first) for first in range(3)], []
-    for _ in range(30):
-        prompt = rng.choice(history)[: rng.randint(0, 100)] + text(rng.randint(1, 20), rng.randrange(9))
-        expected = expected_answer(prompt, rng.randint(1, 160 - len(prompt)))
-        history.append(prompt + expected)
-        asked.append((ask(engine, prompt, len(expected), **rng.choice([{}, {}, {"prompt_logprobs": 0}])), expected))
-        if rng.random() < 0.3:
-            rng.choice(asked[-8:])[0].ticket.cancel()
-        if len(asked) > 8:
-            asked[-9][0].wait()
-    for answer, expected in asked:
-        cut = len(answer.ids) if answer.last.finish == "cancelled" else None
-        assert (answer.ids, answer.last.error) == (expected[:cut], None)
+    assert_mixed_requests_end_right(engine, rng, lambda _: [{}, {}, {"prompt_logprobs": 0}])
     assert engine.status().pages_in_use == 0
 
 
