@@ -83,8 +83,7 @@ class Pipeline:
             eos_ids = corrected_eos_ids(tokenizer, eos_ids | tokenizer.eos_ids)
         self.eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < self.info.vocab)
         self._grammars = None if tokenizer is None else Grammars(tokenizer, self.info.vocab, self.eos_ids)
-        # A config may name an EOS that the tokenizer lacks, and without it no answer could end.
-        used = self.info.vocab if tokenizer is None else max(len(tokenizer), max(self.eos_ids, default=0) + 1)
+        used = self.info.vocab if tokenizer is None else tokenizer.vocab_limit(self.eos_ids)
         self._vocab_limit = used if used < self.info.vocab else None
 
     @classmethod

@@ -67,6 +67,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._bytes)
 
+    def vocab_limit(self, eos_ids: frozenset[int]) -> int:
+        """The first id that only pads the model's vocabulary. A config may name an EOS that the tokenizer lacks."""
+        return max(len(self), max(eos_ids, default=0) + 1)
+
     def encode(self, text: str, limit_tokens: int | None = None) -> list[int]:
         """A raw prompt's ids. Control tokens in it count as such, and it opens with one BOS if the model has one."""
         return self.with_bos(self.encode_shielded(valid_text(text), limit_tokens))

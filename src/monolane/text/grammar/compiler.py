@@ -128,7 +128,7 @@ class Grammars:
         return Vocabulary(
             tokenizer_json=self._tokenizer.backend.to_str(),
             size=self._size,
-            used=max(len(self._tokenizer), max(self._eos_ids) + 1),
+            used=self._tokenizer.vocab_limit(self._eos_ids),
             eos_ids=sorted(self._eos_ids),
             control_ids=dict(self._tokenizer.controls.ids),
             harmony=speaks_harmony(self._tokenizer),
