@@ -26,7 +26,7 @@ from monolane.replicas.cluster import keep_replica_on_loopback
 from monolane.replicas.reply import Reply
 from monolane.server.auth import has_key
 from monolane.server.context import route_under
-from monolane.server.failures import Failure
+from monolane.server.failures import SHUTTING_DOWN, Failure
 from monolane.server.logs import logs_to_stderr, request_id
 from monolane.server.options import MAX_BODY_BYTES, MAX_UPLOAD_S, ServerOptions
 
@@ -37,7 +37,6 @@ _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", 
 
 _LOST = Failure(503, "the replica that had this request has stopped; send the request again", "server_error")
 _NOT_READY = Failure(503, "no replica is ready: the model is loading, or its replicas have stopped", "server_error")
-_STOPPING = Failure(503, "the server is shutting down", "server_error")
 _SLOW_BODY = Failure(408, f"the request's body did not arrive within {MAX_UPLOAD_S} seconds")
 
 
@@ -82,7 +81,7 @@ class Ingress:
         elif (request.method, route) == ("GET", "/metrics") and (self._options.open_metrics or self._has_key(scope)):
             await (await self._metrics(scope))(scope, request.receive, send)
         elif self._stopping:
-            await reply.fail(_STOPPING)
+            await reply.fail(SHUTTING_DOWN)
         elif route in ("/ready", "/health"):
             try:
                 async with asyncio.timeout(_PROBE_S):
@@ -111,7 +110,7 @@ class Ingress:
                     await reply.pass_on(message)
         except (RayError, RayServeException) as error:
             if self._stopping:
-                await reply.fail(_STOPPING)
+                await reply.fail(SHUTTING_DOWN)
             elif not isinstance(error, RequestCancelledError):
                 log.error("%.200s failed with its replica: %s", scope["path"], one_line(error))
                 await reply.fail(_LOST)

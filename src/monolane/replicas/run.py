@@ -13,7 +13,7 @@ from monolane.replicas.cluster import connected
 from monolane.replicas.options import ReplicaOptions
 from monolane.server.logs import logs_to_stderr
 from monolane.server.options import ServerOptions
-from monolane.server.run import listen
+from monolane.server.run import listen, url_of
 
 if TYPE_CHECKING:
     from monolane.llm.pipeline import Pipeline
@@ -39,8 +39,7 @@ def serve(open_pipeline: Callable[[], "Pipeline"], options: ServerOptions, repli
         # Ray's own handler prints a stack trace, and aborts the process three seconds later.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _deploy(open_pipeline, options, fit_to_cluster(replicas), undo)
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        url = f"http://{host}:{options.port}"
+        url = url_of(options.host, options.port)
         count = f"{replicas.count} replicas" if replicas.count > 1 else "one replica"
         log.info("Serving with %s at %s", count, url, extra={"fields": {"url": url}})
         while True:

@@ -108,3 +108,6 @@ class Failure:
         anthropic = path.startswith("/v1/messages") or ("anthropic-version" in request.headers and not own_route)
         body = self.for_anthropic() if anthropic else self.for_openai()
         return Response(json.dumps(body), self.status, _HEADERS.get(self.status), "application/json")
+
+
+SHUTTING_DOWN = Failure(503, "the server is shutting down", "server_error")

@@ -7,12 +7,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monolane.server.context import RequestContext, route_under
-from monolane.server.failures import Failure
+from monolane.server.failures import SHUTTING_DOWN, Failure
 
 _MAX_WAITING = 256
 
 _LOADING = Failure(503, "the model is loading", "server_error")
-_STOPPING = Failure(503, "the server is shutting down", "server_error")
 
 
 class Gate:
@@ -44,5 +43,5 @@ class Gate:
             await self._decided.wait()
             if self.app:
                 return self.app
-            response = _STOPPING.response(Request({**scope, "path": route}))
+            response = SHUTTING_DOWN.response(Request({**scope, "path": route}))
         return RequestContext(response, self._root_path)

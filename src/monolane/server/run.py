@@ -14,7 +14,7 @@ import uvicorn
 
 from monolane.errors import MonolaneError
 from monolane.server.connections import KEEP_ALIVE_S, Connection, Connections, allow_more_files
-from monolane.server.failures import StoppingError
+from monolane.server.failures import SHUTTING_DOWN, StoppingError
 from monolane.server.gate import Gate
 from monolane.server.logs import logs_to_stderr
 from monolane.server.options import ServerOptions
@@ -96,9 +96,12 @@ def serve(pipeline: "Pipeline", options: ServerOptions, listener: socket.socket 
         raise lost
 
 
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def _announce(service: "Service", listener: socket.socket) -> None:
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = url_of(*listener.getsockname()[:2])
     fields = {"model": service.model_name, "url": url, "cache_tokens": service.cache_tokens}
     log.info("Serving %s (%s) at %s", service.model_name, service.description, url, extra={"fields": fields})
 
@@ -183,7 +186,7 @@ class Server(uvicorn.Server):
         if self._drain_until_s is not None:
             if not self._draining:
                 self._draining = True
-                service.refuse(StoppingError("the server is shutting down"))
+                service.refuse(StoppingError(SHUTTING_DOWN.message))
                 limit_s = self._options.shutdown_timeout_s
                 log.info("Draining: %d requests in flight have %g seconds to finish", service.in_flight, limit_s)
             if not service.in_flight or time.monotonic() >= self._drain_until_s:
@@ -195,7 +198,7 @@ class Server(uvicorn.Server):
         await asyncio.gather(*self._accepting, return_exceptions=True)
         self._gate.release()
         if service := self.service:
-            service.stop(service.pipeline.engine.status().lost or StoppingError("the server is shutting down"))
+            service.stop(service.pipeline.engine.status().lost or StoppingError(SHUTTING_DOWN.message))
         asyncio.get_running_loop().call_later(_GRACE_S, self._connections.close_all)
         await super().shutdown(sockets)
         if service:

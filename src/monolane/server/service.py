@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from monolane.engine.engine import MAX_QUEUE
 from monolane.errors import BusyError, MonolaneError
 from monolane.llm.pipeline import Pipeline
-from monolane.server.failures import StoppingError, StuckError
+from monolane.server.failures import SHUTTING_DOWN, StoppingError, StuckError
 from monolane.server.feed import Feed
 from monolane.server.metrics import Metrics
 from monolane.server.workers import Workers
@@ -92,7 +92,7 @@ class Service:
 
     def close(self, *, wait: bool = False) -> None:
         """Refuses new requests, ends the threads and undoes the tuning. The pipeline stays the caller's to close."""
-        self._refusal = self._refusal or StoppingError("the server is shutting down")
+        self._refusal = self._refusal or StoppingError(SHUTTING_DOWN.message)
         if self._usual_interval_s is not None:
             gc.unfreeze()
             sys.setswitchinterval(self._usual_interval_s)

@@ -56,17 +56,24 @@ class SpooledList:
         yield "]"
 
 
+def spooled(items: Iterable[object]) -> SpooledList:
+    """A list with a spool of its own."""
+    kept = SpooledList(Spool())
+    kept.extend(items)
+    return kept
+
+
 def json_pieces(value: object) -> Iterator[str]:
     """The JSON of a value in which a `SpooledList` may stand for any list, a little at a time."""
     lists: list[SpooledList] = []
     placeholder = secrets.token_hex(16)  # random, so that no text in the value spells it
 
-    def set_aside(spooled: SpooledList) -> str:
-        lists.append(spooled)
+    def set_aside(kept: SpooledList) -> str:
+        lists.append(kept)
         return placeholder
 
     first, *rest = JSONEncoder(separators=(",", ":"), default=set_aside).encode(value).split(f'"{placeholder}"')
     yield first
-    for spooled, following in zip(lists, rest, strict=True):
-        yield from spooled.pieces()
+    for kept, following in zip(lists, rest, strict=True):
+        yield from kept.pieces()
         yield following

@@ -1,6 +1,5 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's shapes."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field, SkipValidation
@@ -11,7 +10,7 @@ from monolane.server.dialects import chat
 from monolane.server.dialects.body import Shape, read_fields, required, validated
 from monolane.server.dialects.protocol import Json
 from monolane.server.failures import FieldError
-from monolane.server.spool import Spool, SpooledList
+from monolane.server.spool import spooled
 from monolane.text.controls import valid_text
 from monolane.text.tokenizer import Tokenizer
 
@@ -50,8 +49,8 @@ def tokenize(pipeline: Pipeline, raw: bytes) -> Json:
     return {
         "count": len(ids),
         "max_model_len": pipeline.info.max_positions,
-        "tokens": _spooled(ids),
-        "token_strs": _spooled(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None,
+        "tokens": spooled(ids),
+        "token_strs": spooled(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None,
     }
 
 
@@ -80,9 +79,3 @@ def _tokenizer(pipeline: Pipeline) -> Tokenizer:
     if pipeline.tokenizer is None:
         raise RequestError("this model has no tokenizer files")
     return pipeline.tokenizer
-
-
-def _spooled(items: Iterable[object]) -> SpooledList:
-    spooled = SpooledList(Spool())
-    spooled.extend(items)
-    return spooled

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from monolane.jobs import Token
 from monolane.llm.events import CallArguments, CallStarted, Event, Finished, Reasoning, Started, Text, Tokens
 from monolane.server.dialects.choices import ChoicesBody, ChoicesReply
-from monolane.server.dialects.logprobs import Speller, spooled
+from monolane.server.dialects.logprobs import Speller
 from monolane.server.dialects.parts import Outline
 from monolane.server.dialects.protocol import Json
-from monolane.server.spool import SpooledList
+from monolane.server.spool import SpooledList, spooled
 
 
 @dataclass

@@ -9,12 +9,12 @@ from monolane.llm.events import Event, Finished, Started, Text, Tokens
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Completion
 from monolane.server.dialects.choices import ChoicesBody, ChoicesReply
-from monolane.server.dialects.logprobs import COLUMNS, spooled
+from monolane.server.dialects.logprobs import COLUMNS
 from monolane.server.dialects.protocol import Json, Translation
 from monolane.server.dialects.unsupported import NOT_IMPLEMENTED
 from monolane.server.failures import FieldError
 from monolane.server.options import MAX_BODY_BYTES, MAX_PROMPTS
-from monolane.server.spool import SpooledList
+from monolane.server.spool import SpooledList, spooled
 
 MAX_CHOICES = 1024  # prompts times `n`
 MAX_REPEATED = MAX_BODY_BYTES  # so that `n` makes no larger a reply than a list of prompts can

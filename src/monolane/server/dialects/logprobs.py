@@ -7,7 +7,6 @@ from monolane.errors import RequestError
 from monolane.jobs import Token
 from monolane.llm.pipeline import Pipeline
 from monolane.server.dialects.protocol import Json
-from monolane.server.spool import Spool, SpooledList
 
 COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _LEAST_LOGPROB = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
@@ -64,13 +63,6 @@ class Speller:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-def spooled(items: Iterable[object]) -> SpooledList:
-    """A list for one event of a stream."""
-    kept = SpooledList(Spool())
-    kept.extend(items)
-    return kept
 
 
 def _ranked(token: Token) -> dict[int, float]:

@@ -7,12 +7,12 @@ from dataclasses import asdict
 
 from monolane.jobs import Token
 from monolane.llm.events import Event, Finished, Tokens
-from monolane.server.dialects.logprobs import Speller, spooled
+from monolane.server.dialects.logprobs import Speller
 from monolane.server.dialects.parts import Outline, Part
 from monolane.server.dialects.protocol import Json, named_frame, new_id
 from monolane.server.dialects.responses_tools import CUSTOM_ARGUMENT, Offer
 from monolane.server.failures import Failure
-from monolane.server.spool import Spool, SpooledList, json_pieces
+from monolane.server.spool import Spool, SpooledList, json_pieces, spooled
 
 
 class ResponsesReply:
