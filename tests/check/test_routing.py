@@ -9,10 +9,12 @@ import torch
 
 from monolane.backends import BackendOptions
 from monolane.blocks import Experts
+from monolane.blocks.router import Router
 from monolane.check import reference
 from monolane.check.compare import Reference, check
-from monolane.check.routing import Replay, upsets
+from monolane.check.routing import Choice, Replay, upsets
 from monolane.checkpoint.folder import Checkpoint
+from monolane.fused.products import Gate
 from monolane.llm.pipeline import Pipeline
 from tests.backends.torch_rig import load, pages_of
 from tests.support.checkpoints import reference_logits, write_checkpoint
@@ -71,7 +73,9 @@ def test_near_ties_are_counted_and_pass(folder):
     assert result.near_ties > 0
 
 
-@pytest.mark.parametrize("fault", [{"clamp": 100.0}, {"normalised": False}], ids=str)
+@pytest.mark.parametrize(
+    "fault", [{"gate": Gate(100.0, 1.702, 1.0)}, {"router": Router(8, 2, normalised=False)}], ids=["clamp", "shares"]
+)
 def test_a_fault_in_the_experts_fails_the_ratio(folder, fault):
     assert judge(folder, **fault).ratio > 3
 
@@ -84,15 +88,14 @@ def test_a_fault_in_the_experts_fails_the_ratio(folder, fault):
 def test_a_wrong_choice_fails_though_its_arithmetic_is_exact(tmp_path, monkeypatch, family, settings):
     """One token takes the runner-up in place of its best expert, with the share that the runner-up's logit gives."""
 
-    def route(block, router, bias, x):
-        logits = torch.nn.functional.linear(x.float(), router.float(), bias)
+    def route(router, logits, *_):
         ranked = logits.argsort(dim=1, descending=True)
-        experts = ranked[:, : block.chosen].clone()
-        experts[70] = ranked[70, 1 : block.chosen + 1]
+        experts = ranked[:, : router.chosen].clone()
+        experts[70] = ranked[70, 1 : router.chosen + 1]
         shares = logits.softmax(dim=1).gather(1, experts)
-        return experts, shares / shares.sum(dim=1, keepdim=True) if block.normalised else shares
+        return experts, shares / shares.sum(dim=1, keepdim=True) if router.normalised else shares
 
-    monkeypatch.setattr(Experts, "route", route)
+    monkeypatch.setattr(Router, "route", route)
     result = judge(write_checkpoint(tmp_path, family, **settings), "float32")
     assert result.ratio < 0.01
     assert result.misrouted > 0
@@ -114,6 +117,6 @@ def test_a_wrong_choice_fails_though_its_arithmetic_is_exact(tmp_path, monkeypat
 def test_a_tie_is_near_by_the_rounding_that_was_seen(experts, rounding, expected):
     logits, own = torch.tensor([[3.0, 2.0, 1.9, 0.0]]), torch.tensor([[0, 1]])
     exact, rounded = (Replay(torch.tensor([[experts]])) for _ in range(2))
-    exact(logits, own)
-    rounded(logits + 5 + torch.tensor([0, 0, 0, rounding]), own)
+    exact(Choice(logits, own))
+    rounded(Choice(logits + 5 + torch.tensor([0, 0, 0, rounding]), own))
     assert upsets(exact, rounded, 1.5) == expected

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from monolane.blocks import Experts
+from monolane.blocks.router import Router
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.random import RandomTensors
 from monolane.weights import tiles
@@ -72,6 +72,6 @@ def test_a_cpu_unpacks_only_the_experts_that_were_chosen(monkeypatch, tile_rows)
 def test_a_tie_goes_to_the_lower_expert():
     logits = torch.zeros(1, 40)
     logits[0, 30] = 1
-    experts, shares = Experts(40, 16, 40, 3, 1e-6).route(torch.eye(40), None, logits)
+    experts, shares = Router(40, 3).route(logits, {}, None)
     assert experts.tolist() == [[30, 0, 1]]
     torch.testing.assert_close(shares, torch.tensor([[1.0, 0, 0]]).softmax(dim=1))

@@ -7,9 +7,12 @@ import torch
 
 from monolane import fused
 from monolane.blocks import Experts
+from monolane.blocks.experts import SharedExpert
 from monolane.blocks.residual import Residual
+from monolane.blocks.router import Router
 from monolane.fused import products
 from monolane.fused.blocking import Cut, blockings
+from monolane.fused.products import Gate
 from monolane.jobs import Chunk
 from monolane.prefill.batches import BatchShape
 from monolane.weights.codes import mxfp4_codes, weights_of
@@ -78,12 +81,17 @@ def test_any_cut_gives_the_product_with_its_bias(rows, fp32):
 
 
 @pytest.mark.parametrize(
-    ("settings", "format", "tokens"),
-    [({"bias": True, "clamp": 1.5}, MXFP4, 30), slow({"shared": True, "normalised": False}, FP8, 290)],
-    ids=str,
+    ("router", "settings", "format", "tokens"),
+    [
+        (Router(5, 3), {"bias": True, "gate": Gate(1.5, 1.702, 1.0)}, MXFP4, 30),
+        slow(Router(5, 3, normalised=False), {"shared": SharedExpert(gated=True)}, FP8, 290),
+        slow(Router(5, 3, "sigmoid"), {"gate": Gate(1.5), "shared": SharedExpert()}, MXFP4, 30),
+        slow(Router(5, 3, "sqrt_softplus"), {"gate": Gate(1.5), "shared": SharedExpert(apart_width=128)}, MXFP4, 30),
+    ],
+    ids=["biases", "gated shared", "shared", "shared apart"],
 )
-def test_experts_choose_and_compute_as_in_pytorch_and_padding_chooses_none(settings, format, tokens, monkeypatch):
-    block, padded = Experts(128, 128, 5, 3, 1e-6, **settings), tokens + 10
+def test_experts_compute_as_in_pytorch_and_padding_chooses_none(router, settings, format, tokens, monkeypatch):
+    block, padded = Experts(128, 128, router, 1e-6, **settings), tokens + 10
     weights, plain = Weights(), Weights()
     for role, parameter in block.parameters().items():
         if parameter.columns:
@@ -98,12 +106,33 @@ def test_experts_choose_and_compute_as_in_pytorch_and_padding_chooses_none(setti
     batch = shape.view(shape.pack([Chunk([0] * tokens, 0, [])]).to(DEVICE), {})
     monkeypatch.setattr(Residual, "normalized", lambda self, *_: self.total())
     update = block.forward(weights, Residual(x), batch, None)[:tokens].float().cpu()
-    routes = fused.routing.route(noise(padded, 5).float(), batch.positions, 3, True, False)
+    routes = fused.routing.route(noise(padded, 5).float(), batch.tokens, batch.positions, router, None, None, False)
     assert routes.pieces.table[:, 2].sum() == 3 * tokens
 
     monkeypatch.setattr(fused, "takes", lambda _: False)
     expected = block.forward(plain, Residual(x[:tokens].float().cpu()), batch, None)
     assert ((update - expected).norm(dim=1) < 2 * ULP * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize(
+    "router",
+    [
+        Router(15, 4, "sigmoid", scale=2.5, selection_bias=True, groups=5, chosen_groups=2),
+        Router(9, 3, "sqrt_softplus", normalised=False, scale=1.5, selection_bias=True),
+        Router(9, 3, "sqrt_softplus", scale=1.5, table_tokens=20),
+        Router(20, 3, folded_onto=7),
+    ],
+    ids=["groups", "not normalised", "table", "folded"],
+)
+def test_every_rule_routes_as_in_pytorch(router):
+    logits, ids = 4 * noise(12, router.count, dtype=torch.float32), torch.arange(19, 7, -1, device=DEVICE).int()
+    logits[0] -= 30  # scores that all but vanish
+    bias = 8 + 0.1 * noise(router.count, dtype=torch.float32) if router.selection_bias else None
+    table = noise(20, router.count).topk(router.chosen).indices.int().flatten() if router.table_tokens else None
+    routes = fused.routing.route(logits, ids, ids, router, bias, table, True)
+    experts, shares = router.route(logits, {"selection_bias": bias, "expert_table": table}, ids)
+    assert routes.experts.tolist() == [[*row, router.stored] for row in experts.tolist()]
+    torch.testing.assert_close(routes.shares, torch.nn.functional.pad(shares, (0, 1), value=1), rtol=1e-4, atol=0)
 
 
 @pytest.mark.slow

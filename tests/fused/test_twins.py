@@ -11,6 +11,8 @@ from monolane import fused
 from monolane.blocks import Attention, DeltaNet, Experts, mlp
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
+from monolane.blocks.router import Router
+from monolane.fused.products import Gate
 from monolane.jobs import Chunk
 from monolane.prefill.batches import BatchShape, batch_of
 from monolane.weights import tiles
@@ -120,9 +122,9 @@ def test_each_run_gets_exactly_the_weights_of_its_expert(both, format, tile_rows
             assert torch.equal(product, expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"bias": True, "clamp": 1.5}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"bias": True, "gate": Gate(1.5, 1.702, 1.0)}, {"gate": Gate(1.5)}], ids=str)
 def test_experts_gate_and_mix_their_rows_alike(both, settings):
-    block = Experts(1040, 1040, 3, 2, 1e-6, **settings)
+    block = Experts(1040, 1040, Router(3, 2), 1e-6, **settings)
     owners = torch.tensor([0, 0, 2, 2], device=DEVICE)
 
     def run():

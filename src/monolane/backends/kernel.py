@@ -95,7 +95,7 @@ class KernelBackend(Backend):
             start_bytes, tile_rows = places[identity]
             memory = self._weights[self._shards.index(shard), start_bytes:]
             if parameter.columns is None:
-                return memory.view(self.dtype)[: parameter.rows]
+                return memory.view(parameter.dtype or self.dtype)[: parameter.rows]
             return tiled(memory, parameter.rows, parameter.columns, tile_rows, identity[1], self.dtype)
 
         return load_weights(self.plan.model, self._shards, source, allocate, self.dtype, self.device, progress)

@@ -71,7 +71,8 @@ class TorchBackend(Backend):
             for role, parameter in stage.block.parameters().items()
         }
         return sum(
-            self._packed_bytes(key, each) or each.values * self.dtype.itemsize for key, each in parameters.items()
+            self._packed_bytes(key, each) or each.values * (each.dtype or self.dtype).itemsize
+            for key, each in parameters.items()
         )
 
     def _packed_bytes(self, identity: Identity, parameter: Parameter) -> int | None:
@@ -83,7 +84,7 @@ class TorchBackend(Backend):
 
     def _allocate(self, shard: int, identity: Identity, parameter: Parameter) -> Matrix | Tensor:
         if parameter.columns is None:
-            return torch.zeros(parameter.rows, dtype=self.dtype, device=self.device)
+            return torch.zeros(parameter.rows, dtype=parameter.dtype or self.dtype, device=self.device)
         if size_bytes := self._packed_bytes(identity, parameter):
             memory = torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)
             return tiled(memory, parameter.rows, parameter.columns, TILE_ROWS, identity[1], self.dtype)

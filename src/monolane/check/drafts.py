@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
-from monolane.check.reference import RouterHook, empty_model, fill, hook_routers, oracle_mode, stored_name
+from monolane.check.reference import empty_model, fill, hook_routers, oracle_mode, stored_name
+from monolane.check.routing import RouterHook
 from monolane.checkpoint.drafter import EMBEDDING, HEAD, DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError

@@ -13,16 +13,16 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
+from monolane.check.routing import RouterHook, reroute
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.lanes import BY_COLUMNS
+from monolane.checkpoint.source import EXPERT_TABLE
 from monolane.errors import MonolaneError
 from monolane.laneformer import LaneformerConfig, LaneformerForCausalLM
 from monolane.weights.codes import weights_of
 from monolane.weights.quantize import in_format
 
-RouterHook = Callable[[Tensor, Tensor], Tensor]
-"""Gets each router's logits in turn, and its experts, best first, and gives the experts that are to run."""
-
+_ROUTER_BUFFERS = ("e_score_correction_bias", EXPERT_TABLE)  # weights that transformers does not hold as parameters
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
 _SINK_PIECES = 8  # SDPA knows no sinks, so their pieces are smaller: every head's scores are held, several times
@@ -91,7 +91,7 @@ def oracle_mode() -> Iterator[None]:
 def hook_routers(model: nn.Module, hook: RouterHook) -> None:
     for name, module in model.named_modules():
         if name.endswith(("mlp.gate", "mlp.router")):
-            module.register_forward_hook(partial(_reroute, hook))
+            module.register_forward_hook(partial(reroute, hook))
 
 
 def _streaming_model(
@@ -123,17 +123,6 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
     return model.eval()
 
 
-def _reroute(hook: RouterHook, router: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A share goes with the exponential of its logit, so where no expert changes, transformers' own stand."""
-    *rest, shares, experts = outputs
-    logits = nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None)).float()
-    others = hook(logits, experts)
-    moved = shares * (logits.gather(1, others) - logits.gather(1, experts)).exp()
-    if getattr(router, "norm_topk_prob", True):
-        moved *= shares.float().sum(dim=1, keepdim=True) / moved.sum(dim=1, keepdim=True)
-    return (*rest, moved.to(shares.dtype), others)
-
-
 def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.device) -> None:
     """Loads the parameters that are the module's own, and not its children's.
 
@@ -141,6 +130,10 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
     """
     if prefix.startswith("model."):
         prefix = checkpoint.body + prefix.removeprefix("model.")
+    for role, buffer in list(module.named_buffers(recurse=False)):
+        if role in _ROUTER_BUFFERS:  # they keep their bits, whatever the model's type
+            slabs = checkpoint.tensors.slabs(f"{prefix}.{role}", tuple(buffer.shape), device)
+            setattr(module, role, torch.cat([weights_of(slab) for slab in slabs]))
     for role, empty in list(module.named_parameters(recurse=False)):
         by_lane = empty.ndim == 3 and isinstance(checkpoint.config, LaneformerConfig)
         by_columns = by_lane and f"{prefix}.{role}".endswith(BY_COLUMNS)

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.source import Band, row_slices
+from monolane.checkpoint.source import EXPERT_TABLE, Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES
 
@@ -22,6 +22,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32}
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -105,8 +106,8 @@ class TensorFiles:
     def shape_of(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
 
-    def check(self, name: str, shape: tuple[int, ...], types: Collection[str] = _DTYPES) -> None:
-        entry = self._entry(name)
+    def check(self, name: str, shape: tuple[int, ...], types: Collection[str] = ()) -> None:
+        entry, types = self._entry(name), types or (_INTEGERS if name.endswith(EXPERT_TABLE) else _DTYPES)
         if entry.dtype not in types:
             raise MonolaneError(
                 f"tensor {name} is stored as {entry.dtype}, but the config implies {' or '.join(types)}"
@@ -119,7 +120,7 @@ class TensorFiles:
     ) -> Iterator[torch.Tensor]:
         self.check(name, shape)
         entry = self._entries[name]
-        step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * _DTYPES[entry.dtype].itemsize))
+        step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * (_DTYPES | _INTEGERS)[entry.dtype].itemsize))
         tensor = self._open(entry.path).get_slice(name)
         for rows in row_slices(shape[0], step, band):
             yield tensor[rows].to(device)

@@ -32,7 +32,7 @@ from monolane.weights.formats import MXFP4, Format, Kind
 # Small, and all of them gates: a coarser router would choose other experts, and a coarser decay would add up.
 _NEVER_QUANTISED = tuple(
     f".{module}.weight"
-    for module in ("mlp.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
+    for module in ("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
 )
 _LANE_GAINS = "norm.scale"  # [lane, value], and no matrix
 _NESTED = ("qwen3_5", "qwen3_5_moe")  # the language model is one part of these, beside a vision tower
@@ -178,8 +178,9 @@ class Checkpoint:
     def tensors(self) -> TensorSource:
         if self.files and self.quantization in ("int4", "nvfp4"):
             return BalancedTensors(self.files, self.config.hidden_size)
+        experts = getattr(self.config, expert_count_key(self.config), 0)
         return self.files or RandomTensors(
-            self.stored_dtype, mxfp4=self._mxfp4, less_one=self.config.model_type in _HYBRID
+            self.stored_dtype, mxfp4=self._mxfp4, less_one=self.config.model_type in _HYBRID, experts=experts
         )
 
     @property

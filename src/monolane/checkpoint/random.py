@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from monolane.checkpoint.source import STACK, Band
+from monolane.checkpoint.source import EXPERT_TABLE, STACK, Band
 from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes
 from monolane.weights.formats import MXFP4_BLOCK
 
@@ -18,7 +18,10 @@ _LOGIT_DEVIATION = 2.0
 _GAIN_DEVIATION = 0.2
 _BIAS_DEVIATION = 0.3
 _EXPERT_GAINS = {"gate_proj": 3.0, "up_proj": 3.0, "down_proj": 1 / 6}  # so that some values reach gpt-oss's clamp
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # DeepSeek-V4's names for an expert's
 _ROUTER_BIAS_DEVIATION = 0.1  # beside logits that deviate by 1, so that no expert is favoured much
+_SELECTION_BIASES = (".gate.e_score_correction_bias", ".ffn.gate.bias")
+_SELECTION_BIAS = (20.0, 0.05)  # large and close together, as trained ones are
 _SINKS = (5.0, 2.0)  # near the highest scores, so that a sink takes a good share
 _DECAYS = {"A_log": (-1.5, 1.0), "dt_bias": (-2.0, 0.5)}  # a head remembers for some 5 to 100 tokens
 _NORM = re.compile(r"norm(_embedding|_hidden)?\.weight$")  # the two longer names are an MTP head's
@@ -41,6 +44,7 @@ class RandomTensors:
     seed: int = 0
     mxfp4: bool = False  # the experts' matrices come as codes
     less_one: bool = False  # norms but DeltaNet's own are stored as their gains less one
+    experts: int = 0  # of a layer, for a table of their numbers
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Any tensor can be made."""
@@ -59,6 +63,12 @@ class RandomTensors:
     def _draw(self, name: str, shape: tuple[int, ...], device: torch.device) -> Iterator[Slab]:
         digest = hashlib.blake2b(f"{self.seed} {name}".encode(), digest_size=7).digest()
         generator = torch.Generator(device).manual_seed(int.from_bytes(digest, "little"))
+        if name.endswith(EXPERT_TABLE):
+            yield torch.rand((shape[0], self.experts), device=device, generator=generator).topk(shape[1]).indices
+            return
+        if name.endswith(_SELECTION_BIASES):
+            yield torch.empty(shape, dtype=torch.float32, device=device).normal_(*_SELECTION_BIAS, generator=generator)
+            return
         mean, deviation = _distribution(name, shape)
         if self.less_one and _NORM.search(name) and ".linear_attn." not in name:
             mean -= 1
@@ -99,7 +109,7 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     if name.endswith("router.bias"):
         return 0.0, _ROUTER_BIAS_DEVIATION
     if STACK in name and len(shape) == 2:
-        gain *= _EXPERT_GAINS[module]
+        gain *= _EXPERT_GAINS[_PROJECTIONS.get(module, module)]
     if name.endswith(".bias"):
         return 0.0, gain * _BIAS_DEVIATION
     if module in ("embed_tokens", "tok_embeddings", "lm_head"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from monolane.weights.codes import Slab
 
 STACK = ".experts.*."  # in the name of a tall tensor, which has the rows of every expert in turn
+EXPERT_TABLE = "tid2eid"  # ends the name of the one tensor of whole numbers: the experts of each token id
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from monolane.fused.products import Gate
+
 _VALUES = 1024  # of one row, for each program: experts are narrow
 
 
-def gate(gate_up: Tensor, bias: Tensor | None, owners: Tensor, turn: int, clamp: float | None, slope: float) -> Tensor:
-    """The gate and the up take turns in each row, `turn` values at a time. Only a clamped gate has a `slope`."""
+def gate(gate_up: Tensor, bias: Tensor | None, owners: Tensor, turn: int, rule: Gate) -> Tensor:
+    """The gate and the up take turns in each row, `turn` values at a time."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width))
-    constants = (bias is not None, clamp, slope, turn, _VALUES)
+    constants = (bias is not None, *rule, turn, _VALUES)
     _gate[(rows, -(-width // _VALUES))](gate_up, gate_up if bias is None else bias, owners, out, width, *constants)
     return out
 
@@ -26,6 +28,7 @@ def _gate(
     BIAS: tl.constexpr,
     CLAMP: tl.constexpr,
     SLOPE: tl.constexpr,
+    OFFSET: tl.constexpr,
     TURN: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
@@ -39,12 +42,12 @@ def _gate(
         own = bias + 2 * tl.load(owners + row) * width + place
         gates += tl.load(own, inside, other=0.0).to(tl.float32)
         ups += tl.load(own + TURN, inside, other=0.0).to(tl.float32)
-    if CLAMP is None:
+    if CLAMP == 0:
         gated = gates / (1.0 + tl.exp(-gates)) * ups
     else:
         gates = tl.where(gates > CLAMP, CLAMP, gates)  # unlike a minimum, this keeps a NaN
         ups = tl.where(ups > CLAMP, CLAMP, tl.where(ups < -CLAMP, -CLAMP, ups))
-        gated = gates / (1.0 + tl.exp(-SLOPE * gates)) * (ups + 1.0)
+        gated = gates / (1.0 + tl.exp(-SLOPE * gates)) * (ups + OFFSET)
     tl.store(out + row * width + column, gated, inside)
 
 

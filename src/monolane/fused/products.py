@@ -25,10 +25,15 @@ class Tiles:
 
 
 class Gate(NamedTuple):
-    """Gates and ups take turns in the matrix, eight rows at a time. Only a clamped gate has a `slope`."""
+    """SiLU of the gate times the up, which take turns in the matrix, eight rows at a time.
 
-    clamp: float | None = None
+    With a `clamp`, the gate is at most that and the up within it, and the result is
+    `gate * sigmoid(slope * gate) * (up + offset)`.
+    """
+
+    clamp: float = 0.0
     slope: float = 1.0
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class _Arguments(ctypes.Structure):
     _fields_ = hopper.fields(
         pointers="x x_scales matrix bias out pieces members partial_sums arrivals expert_bytes",
         integers="lanes tokens piece_count piece_tokens splits rows columns",
-        floats="clamp slope",
+        floats="clamp slope offset",
     )
 
 
@@ -68,7 +73,7 @@ def multiply(
     sizes = (tiles.lanes, tokens, pieces, cut.piece_tokens, cut.splits, layout.rows, layout.columns)
     units = tiles.lanes * pieces * -(-layout.rows // cut.blocking.rows) * cut.splits
     launch = _launches(layout, x.dtype, gate, fp32, x.device)[cut.blocking]
-    launch(min(units, sms), _Arguments(*addresses, tiles.lane_bytes, *sizes, *_gate_arguments(gate)))
+    launch(min(units, sms), _Arguments(*addresses, tiles.lane_bytes, *sizes, *(gate or Gate())))
     return out
 
 
@@ -78,14 +83,11 @@ def multiply_routed(x: Tensor, tiles: Tiles, bias: Tensor | None, pieces: Pieces
     out = x.new_empty((pieces.pairs, rows // 2 if gate else rows))
     addresses = map(address, (x, None, tiles.memory, bias, out, pieces.table, members, None, None))
     sizes = {"expert_bytes": tiles.size_bytes // pieces.experts, "piece_count": pieces.table.shape[0], "rows": rows}
-    clamp, slope = _gate_arguments(gate)
     launch = hopper.load(kernel(layout, x.dtype, gate, False, True, routed_blocking(layout)), x.device)
-    launch(hopper.sm_count(x.device), _Arguments(*addresses, **sizes, columns=layout.columns, clamp=clamp, slope=slope))
+    launch(
+        hopper.sm_count(x.device), _Arguments(*addresses, **sizes, columns=layout.columns, **(gate or Gate())._asdict())
+    )
     return out
-
-
-def _gate_arguments(gate: Gate | None) -> tuple[float, float]:
-    return (gate.clamp or 0.0, gate.slope) if gate else (0.0, 0.0)
 
 
 @cache
@@ -96,7 +98,7 @@ def kernel(
         "coding": f"Coding::{layout.coding.upper()}",
         "group": layout.group,
         "tile_rows": layout.tile_rows,
-        "gate": f"Gate::{'NONE' if gate is None else 'SILU' if gate.clamp is None else 'CLAMPED'}",
+        "gate": f"Gate::{'NONE' if gate is None else 'CLAMPED' if gate.clamp else 'SILU'}",
         "fp32": fp32,
         "vectorised": not fp32 and layout.rows % (16 if gate else 8) == 0,
         "routed": routed,

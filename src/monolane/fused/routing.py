@@ -4,6 +4,7 @@ A pair is a token and one of its experts. The experts' products have a row for e
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import triton
 import triton.language as tl
@@ -16,6 +17,7 @@ _PROGRAM_PIECES = 8
 _PROGRAM_COLUMNS = 1024
 _COUNTER_STRIDE = tl.constexpr(32)  # each counter has a cache line, since atomics on one line take turns
 _LEAST = tl.constexpr(-(1 << 31))
+_LEAST_TOTAL = tl.constexpr(1e-20)  # as in `Router`
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,46 @@ class Routes:
     pieces: Pieces
 
 
-def route(logits: Tensor, positions: Tensor, chosen: int, normalised: bool, shared: bool) -> Routes:
-    """Chooses as `Experts.route` does, from FP32 [token, expert]. A token at a negative position is padding."""
-    (tokens, held), taken = logits.shape, chosen + shared
+class Rule(Protocol):
+    """The fields of `blocks.router.Router`."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def chosen(self) -> int: ...
+    @property
+    def stored(self) -> int: ...
+    @property
+    def scoring(self) -> str: ...
+    @property
+    def normalised(self) -> bool: ...
+    @property
+    def scale(self) -> float: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def chosen_groups(self) -> int: ...
+
+
+def route(
+    logits: Tensor, ids: Tensor, positions: Tensor, rule: Rule, bias: Tensor | None, listed: Tensor | None, shared: bool
+) -> Routes:
+    """Chooses as `Router.route` does, with its selection `bias` or its table of the experts `listed` for each token id.
+
+    `logits` is FP32 [token, expert]. With `shared`, every token also takes the expert after the stored ones, whose
+    share is the sigmoid of one more logit if there is one. A token at a negative position is padding.
+    """
+    tokens, held, taken = len(logits), rule.stored + shared, rule.chosen + shared
     counts = positions.new_zeros(held * _COUNTER_STRIDE.value)
     experts, places, members = (counts.new_empty(shape) for shape in ((tokens, taken), (tokens, taken), (held, tokens)))
     shares = logits.new_empty((tokens, taken))
-    sizes = (held - shared, chosen, normalised, shared, *map(triton.next_power_of_2, (held - shared, taken)))
-    _choose[(tokens,)](logits, positions, experts, shares, places, members, counts, *sizes, num_warps=1)
+    _choose[(tokens,)](
+        *(logits, ids, positions, bias, listed, experts, shares, places, members, counts),
+        *(logits.shape[1], rule.count, rule.chosen, rule.stored, shared),
+        *(rule.scoring, rule.normalised, float(rule.scale), rule.groups, rule.chosen_groups),
+        *map(triton.next_power_of_2, (rule.count, taken, rule.groups)),
+        num_warps=1,
+    )
 
     # The host does not know how many pieces there are, so there is room for the most.
     most = tokens * taken // PIECE_TOKENS + min(tokens * taken, held)
@@ -47,46 +81,105 @@ def route(logits: Tensor, positions: Tensor, chosen: int, normalised: bool, shar
 @triton.jit
 def _choose(
     logits: tl.tensor,
+    ids: tl.tensor,
     positions: tl.tensor,
+    bias: tl.tensor | None,
+    table: tl.tensor | None,
     experts: tl.tensor,
     shares: tl.tensor,
     places: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    LOGITS: tl.constexpr,
     COUNT: tl.constexpr,
     CHOSEN: tl.constexpr,
-    NORMALISED: tl.constexpr,
+    STORED: tl.constexpr,
     SHARED: tl.constexpr,
+    SCORING: tl.constexpr,
+    NORMALISED: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
     PADDED: tl.constexpr,
     RANKS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
 ) -> None:
     TAKEN: tl.constexpr = CHOSEN + SHARED
     token, tokens = tl.program_id(0), tl.num_programs(0)
-    logits += token * (COUNT + SHARED)
+    logits += token * LOGITS
     number, rank = tl.arange(0, PADDED), tl.arange(0, RANKS)
     listed = rank < tl.where(tl.load(positions + token) >= 0, CHOSEN, 0)
-    scores = tl.load(logits + number, number < COUNT, other=-float("inf"))
-    # As integers in the same order, even NaNs give `CHOSEN` different experts, and nothing is written out of bounds.
-    bits = scores.to(tl.int32, bitcast=True)
-    keys = tl.where(number < COUNT, tl.where(bits < 0, -(bits & 0x7FFF_FFFF), bits), _LEAST)
-    expert = tl.full((RANKS,), COUNT, tl.int32)
-    for index in range(CHOSEN):
-        best = tl.min(tl.where(keys == tl.max(keys, 0), number, PADDED), 0)
-        keys = tl.where(number == best, _LEAST, keys)
-        expert = tl.where(rank == index, best, expert)
+    scores = _scores(tl.load(logits + number, number < COUNT, other=-float("inf")), SCORING)
+    if table is not None:
+        expert = tl.load(table + tl.load(ids + token) * CHOSEN + rank, listed, other=0)
+        expert = tl.where(rank < CHOSEN, expert, COUNT)
+    else:
+        biased = scores if bias is None else scores + tl.load(bias + number, number < COUNT, other=0.0)
+        keys = _keys(biased, number < COUNT)
+        if GROUPS > 1:
+            keys = tl.where(_in_best_groups(biased, COUNT, GROUPS, CHOSEN_GROUPS, PADDED_GROUPS), keys, _LEAST)
+        expert = tl.full((RANKS,), COUNT, tl.int32)
+        for index in range(CHOSEN):
+            best = tl.min(tl.where(keys == tl.max(keys, 0), number, PADDED), 0)
+            keys = tl.where(number == best, _LEAST, keys)
+            expert = tl.where(rank == index, best, expert)
 
-    own, peak = tl.load(logits + expert, rank < TAKEN, other=0.0), tl.max(scores, 0)
-    weights = tl.where(rank < CHOSEN, tl.exp(own - peak), 0.0)
-    total = tl.sum(weights, 0) if NORMALISED else tl.sum(tl.exp(scores - peak), 0)
+    own = tl.load(logits + expert, expert < LOGITS, other=0.0)
+    if SCORING == "softmax":
+        peak = tl.max(scores, 0)
+        weights = tl.where(rank < CHOSEN, tl.exp(own - peak), 0.0)
+        weights /= tl.sum(weights, 0) if NORMALISED else tl.sum(tl.exp(scores - peak), 0)
+    else:
+        weights = tl.where(rank < CHOSEN, _scores(own, SCORING), 0.0)
+        weights *= SCALE / (tl.sum(weights, 0) + _LEAST_TOTAL) if NORMALISED else SCALE
+    if STORED < COUNT:
+        expert = tl.where(rank < CHOSEN, expert % (STORED // CHOSEN) + rank * (STORED // CHOSEN), STORED)
     place = tl.atomic_add(counts + expert * _COUNTER_STRIDE, 1, listed, sem="relaxed")
     place = tl.where(listed, place, tl.where(rank < CHOSEN, 0, token))
     pair = token * TAKEN + rank
+    shared_share = 1.0 / (1.0 + tl.exp(-own)) if LOGITS > COUNT else 1.0
     tl.store(experts + pair, expert, rank < TAKEN)
-    tl.store(shares + pair, tl.where(rank < CHOSEN, weights / total, 1.0 / (1.0 + tl.exp(-own))), rank < TAKEN)
+    tl.store(shares + pair, tl.where(rank < CHOSEN, weights, shared_share), rank < TAKEN)
     tl.store(places + pair, place, rank < TAKEN)
     tl.store(members + expert * tokens + place, token, listed | (rank >= CHOSEN) & (rank < TAKEN))
     if SHARED:
-        tl.store(counts + COUNT * _COUNTER_STRIDE, tokens, token == 0)
+        tl.store(counts + STORED * _COUNTER_STRIDE, tokens, token == 0)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """A softmax keeps the order of the logits, so they stand for its scores."""
+    scores = logits
+    if SCORING == "sigmoid":
+        scores = 1.0 / (1.0 + tl.exp(-logits))
+    elif SCORING == "sqrt_softplus":
+        small = tl.exp(-tl.abs(logits))  # added to 1 it would lose its last bits, so the least go by their series
+        logarithm = tl.where(small < 1e-3, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+        scores = tl.sqrt(tl.where(logits > 0, logits, 0.0) + logarithm)
+    return scores
+
+
+@triton.jit
+def _keys(values: tl.tensor, exist: tl.tensor) -> tl.tensor:
+    """Integers in the same order. So even NaNs give different experts, and nothing is written out of bounds."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(exist, tl.where(bits < 0, -(bits & 0x7FFF_FFFF), bits), _LEAST)
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, COUNT: tl.constexpr, GROUPS: tl.constexpr, CHOSEN: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """For each expert, whether its group is one of those whose two best scores have the highest sums."""
+    number, group = tl.arange(0, scores.shape[0])[None, :], tl.arange(0, PADDED)
+    member = (number // (COUNT // GROUPS) == group[:, None]) & (number < COUNT)
+    own = tl.where(member, scores[None, :], -float("inf"))
+    best = tl.max(own, 1)
+    leader = tl.min(tl.where(own == best[:, None], number, COUNT), 1)
+    keys = _keys(best + tl.max(tl.where(number == leader[:, None], -float("inf"), own), 1), group < GROUPS)
+    ahead = (keys[None, :] > keys[:, None]) | (keys[None, :] == keys[:, None]) & (group[None, :] < group[:, None])
+    kept = tl.sum(ahead.to(tl.int32), 1) < CHOSEN
+    return tl.sum((member & kept[:, None]).to(tl.int32), 0) > 0
 
 
 @triton.jit(do_not_specialize=["tokens", "most"])

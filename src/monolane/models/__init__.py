@@ -53,7 +53,9 @@ def describe(checkpoint: Checkpoint) -> Model:
 def with_formats(stage: Stage, format_of: Callable[[str, tuple[int, ...]], Format | None]) -> Stage:
     """Tensors that run as one matrix, as q, k and v do, are held in a format that has room for all of theirs."""
     formats, layouts = {}, dict(stage.layouts)
-    for role in stage.block.parameters():
+    for role, parameter in stage.block.parameters().items():
+        if parameter.columns is None:
+            continue
         tensors = tuple(replace(each, format=format_of(each.name, each.shape)) for each in stage.stored(role))
         if tensors != stage.stored(role):
             layouts[role] = tensors

@@ -11,10 +11,13 @@ from transformers import PreTrainedConfig
 
 from monolane.blocks import Attention, DeltaNet, Experts
 from monolane.blocks.deltanet import HISTORY
+from monolane.blocks.experts import SharedExpert
+from monolane.blocks.router import Router
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
 from monolane.models import settings
-from monolane.models.decoder import attention_of, layer_stage, mlp_of, with_ends
+from monolane.models.decoder import attention_of, layer_stage, mlp_of, usual_names, with_ends
+from monolane.models.experts import experts_stage, width_apart
 from monolane.models.model import Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
 
@@ -41,8 +44,8 @@ def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_
         else:
             stages.append(_deltanet_stage(deltanet, f"{checkpoint.body}layers.{layer}.", by_key_head))
         if sparse(layer):
-            experts = _experts_of(checkpoint, layer, attention.hidden, attention.eps)
-            stages.append(_experts_stage(experts, layer_stage(checkpoint, layer, experts, router="gate")))
+            prefix = f"{checkpoint.body}layers.{layer}."
+            stages.append(_experts_stage(checkpoint, prefix, attention.hidden, attention.eps))
         else:
             stages.append(layer_stage(checkpoint, layer, mlp_of(config)))
     model = with_ends(checkpoint, stages)
@@ -62,20 +65,16 @@ def _deltanet_of(config: PreTrainedConfig, hidden: int, eps: float) -> DeltaNet:
     return DeltaNet(hidden, key_heads, value_heads, key_dim, value_dim, taps, eps)
 
 
-def _experts_of(checkpoint: Checkpoint, layer: int, hidden: int, eps: float) -> Experts:
-    """A shared expert that is like the others runs as one of them, which saves the kernel two products."""
-    config, module = checkpoint.config, f"{checkpoint.body}layers.{layer}.mlp."
-    count, chosen = settings.experts(config, shared=1)
+def _experts_stage(checkpoint: Checkpoint, layer: str, hidden: int, eps: float) -> Stage:
+    config, names = checkpoint.config, usual_names(Experts, layer, router="gate")
+    names |= {f"shared_{part}": f"{layer}mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down")}
+    names["shared_router"] = f"{layer}mlp.shared_expert_gate.weight"
+    normalised = config.norm_topk_prob if config.model_type == "qwen3_next" else True  # Qwen3.5 has no such switch
+    router = Router(*settings.experts(config, shared=1), normalised=normalised)
     width = settings.count(config, "moe_intermediate_size", settings.TILE)
     shared_width = settings.count(config, "shared_expert_intermediate_size", settings.TILE)
-    alike = shared_width == width and all(
-        checkpoint.format_of(f"{module}experts.*.{part}_proj.weight", shape)
-        == checkpoint.format_of(f"{module}shared_expert.{part}_proj.weight", shape)
-        for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width)))
-    )
-    normalised = config.norm_topk_prob if config.model_type == "qwen3_next" else True  # Qwen3.5 has no such switch
-    apart_width = None if alike else shared_width
-    return Experts(hidden, width, count, chosen, eps, normalised=normalised, shared=True, apart_width=apart_width)
+    shared = SharedExpert(gated=True, apart_width=width_apart(checkpoint, names, hidden, width, shared_width))
+    return experts_stage(Experts(hidden, width, router, eps, shared=shared), names)
 
 
 def _attention_stage(block: Attention, stage: Stage, turned: int) -> Stage:
@@ -124,25 +123,6 @@ def _deltanet_stage(block: DeltaNet, layer: str, by_key_head: bool) -> Stage:
             _rows(f"{module}in_proj_z.weight", (parameters["qkvz"].spans["z"],), block.hidden),
         )
     return Stage(block, names, layouts=layouts)
-
-
-def _experts_stage(block: Experts, stage: Stage) -> Stage:
-    """The shared expert's tensors give the last rows of each part, unless it has parameters of its own."""
-    module, parameters = stage.names["router"].removesuffix("gate.weight"), block.parameters()
-    layouts: dict[str, tuple[Stored, ...]] = {}
-    for role in ("router", "gate_up", "down"):
-        parameter, stored = parameters[role], []
-        for part, span in parameter.spans.items():
-            routed = block.count if role == "router" else len(span) // block.held * block.count
-            shared = "shared_expert_gate" if role == "router" else f"shared_expert.{part}_proj"
-            stored.append(replace(_rows(stage.names[part], (span[:routed],), parameter.columns), stacked=block.count))
-            if span[routed:]:
-                stored.append(_rows(f"{module}{shared}.weight", (span[routed:],), parameter.columns))
-        layouts[role] = tuple(stored)
-    for role in parameters.keys() & {"shared_gate_up", "shared_down"}:
-        spans, columns = parameters[role].spans.items(), parameters[role].columns
-        layouts[role] = tuple(_rows(f"{module}shared_expert.{part}_proj.weight", (at,), columns) for part, at in spans)
-    return replace(stage, layouts=layouts)
 
 
 def _with_whole_gains(stage: Stage) -> Stage:

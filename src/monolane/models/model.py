@@ -66,7 +66,8 @@ class Stage:
         return tuple(names), self.formats.get(role)
 
     def row_bytes(self, role: str, dtype: torch.dtype) -> int:
-        columns = self.block.parameters()[role].columns or 1
+        parameter = self.block.parameters()[role]
+        columns, dtype = parameter.columns or 1, parameter.dtype or dtype
         return self.formats[role].row_bytes(columns) if role in self.formats else columns * dtype.itemsize
 
     def read_bytes(self, role: str, dtype: torch.dtype) -> int:

@@ -1,6 +1,7 @@
 """Qwen's families."""
 
 from monolane.blocks import Experts, Mlp
+from monolane.blocks.router import Router
 from monolane.checkpoint.folder import Checkpoint
 from monolane.models import settings
 from monolane.models.decoder import decoder, dense, mlp_of
@@ -22,13 +23,13 @@ def qwen3(checkpoint: Checkpoint) -> Model:
 def qwen3_moe(checkpoint: Checkpoint) -> Model:
     """Qwen3's attention, with experts in place of the MLP in all layers or some."""
     config = checkpoint.config
-    count, chosen = settings.experts(config)
+    router = Router(*settings.experts(config), normalised=config.norm_topk_prob)
 
     def feed_forward(layer: int) -> Experts | Mlp:
         if not settings.is_sparse(config, layer):
             return mlp_of(config)
         width, eps = settings.count(config, "moe_intermediate_size", settings.TILE), settings.norm_eps(config)
-        return Experts(config.hidden_size, width, count, chosen, eps, normalised=config.norm_topk_prob)
+        return Experts(config.hidden_size, width, router, eps)
 
     bias = config.attention_bias
     return decoder(checkpoint, feed_forward, qkv_bias=bias, out_bias=bias, qk_norm=True, router="gate")

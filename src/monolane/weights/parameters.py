@@ -22,6 +22,9 @@ class Parameter:
     # The height of a matrix's tiles: whichever deals them evenly to the SMs; 16 rows; or that of the residual's tiles,
     # which a matrix needs if its output is added to the residual.
     tiling: Literal["even", "full", "residual"] = "even"
+    # For a vector that must not be rounded to the model's type: FP32 or int32. A small table is such a vector, row
+    # after row, whose `Stored` has the table's shape and a place for each value.
+    dtype: torch.dtype | None = None
 
     @property
     def rows(self) -> int:

@@ -53,6 +53,7 @@ struct ProductArguments {
   int columns;
   float clamp;
   float slope;
+  float offset;  // added to a clamped up
 };
 
 template <ProductSpec S>
@@ -407,7 +408,7 @@ struct Product {
     const float limit = arguments.clamp;
     gate = gate > limit ? limit : gate;  // unlike a minimum, this keeps a NaN
     up = up > limit ? limit : up < -limit ? -limit : up;
-    return gate * sigmoid(arguments.slope * gate) * (up + 1);
+    return gate * sigmoid(arguments.slope * gate) * (up + arguments.offset);
   }
 
   template <int COUNT>

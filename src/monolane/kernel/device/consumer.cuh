@@ -116,6 +116,7 @@ DEVICE float load_value(const u8* weights, u32 index) {
 }
 
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEVICE float swish(float x, float slope = 1) { return fast_divide(x, 1 + fast_exp2(-slope * LOG2_E * x)); }
 
 DEVICE float add_squares(float sum, Pack<u32, 2> pairs) {

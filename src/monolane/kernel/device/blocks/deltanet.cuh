@@ -442,7 +442,7 @@ class DeltaNet {
     token.query_scale = inverse_root((dot(q, q) + L2_EPS) * S.key_dim);
     token.key_scale = key_scale;
     token.overlap = dot(q, k) * key_scale;
-    token.decay = expf(own.rate * (time > 20 ? time : log1pf(expf(time))));
+    token.decay = expf(own.rate * softplus(time));
     token.beta = sigmoid(as_float(inputs[4].at[0]));
     return widen(inputs[3]);
   }

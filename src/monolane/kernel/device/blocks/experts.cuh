@@ -18,11 +18,11 @@ namespace monolane {
 struct ExpertsSpec {
   BlockSpec block;
   Projection router;
+  RouterSpec routing;
   Projection gate_up;  // of the chosen experts. In memory, all experts' rows follow one another
   Projection down;     // a part for each chosen expert
-  bool normalised;     // this and the next are the Router's
-  bool shared;
-  float clamp = 0;  // gpt-oss's activation, if set
+  GateSpec gate;
+  Sharing sharing;
   SharedExpertSpec apart;
 };
 
@@ -46,9 +46,8 @@ class Experts {
   using GateUp = Tiling<S.gate_up>;
   using Down = Tiling<S.down>;
   static constexpr int CHOSEN_EXPERTS = S.down.parts;
-  using Apart = SharedExpert<S.apart>;
-  using Routing =
-      Router<S.router.rows, CHOSEN_EXPERTS + Apart::EXISTS, S.normalised, S.shared, Apart::EXISTS, ExpertsProducts>;
+  using Apart = SharedExpert<S.apart, S.gate>;
+  using Routing = Router<S.routing, S.sharing, Apart::EXISTS, ExpertsProducts>;
 
  public:
   static constexpr long long BYTES = S.block.bytes;
@@ -83,7 +82,7 @@ class Experts {
     // the router's logits. It skips them.
     if (!is_active()) return;
     const auto route = [&] {
-      Routing::template choose<WIDTH>(self);
+      Routing::template choose<WIDTH>(self, weights);
       const auto last_weight = [](int column) { return scratch<Scratch>().routes[column][Routing::PICKS].weight; };
       Apart::template run_down<WIDTH>(self, weights, mail.apart, scratch<Scratch>().apart, last_weight);
       return WIDTH == 1 ? GateUp::deal() : deal_taken(uniform(scratch<Scratch>().taken_count));
@@ -188,7 +187,7 @@ class Experts {
       rank = min(rank, CHOSEN_EXPERTS - 1u);
       const float weight = chosen.routes[output.column][rank].weight;
       const u32 first = rank * Down::PART_COLUMNS + u32(output.row) % ROWS / TILE_ROWS * 8;
-      const auto weighted = [&](float gate, float up) { return weight * activate(gate, up); };
+      const auto weighted = [&](float gate, float up) { return weight * activate<S.gate>(gate, up); };
       apply_gate(output, weighted, [&](u32 index, u32 pair) {
         if (WIDTH == 1) return send<1>(mail.gated, 0, first + index, pair, self.round);
         send(gated_of(self, output.column).words + word_of<1>(0, first + index), pair, self.round);
@@ -256,13 +255,6 @@ class Experts {
   template <int WIDTH>
   static DEVICE void add_output(Consumer& self, Output output) {
     add_to_residual<WIDTH, S.block.shard_sum>(self, Phase::DOWN, Apart::added(output, scratch<Scratch>().apart));
-  }
-
-  static DEVICE float activate(float gate, float up) {
-    if (S.clamp == 0) return swish(gate) * up;
-    // Written so that a NaN stays one, which fminf and fmaxf would hide.
-    const float limited = up > S.clamp ? S.clamp : up < -S.clamp ? -S.clamp : up;
-    return swish(gate > S.clamp ? S.clamp : gate, 1.702f) * (limited + 1);
   }
 };
 

@@ -11,6 +11,21 @@ struct MlpSpec {
   Projection down;
 };
 
+// SiLU of the gate times the up, unless there is a clamp. `Gate` in fused/products.py is its twin.
+struct GateSpec {
+  float clamp = 0;
+  float slope = 1;
+  float offset = 0;
+};
+
+template <GateSpec G>
+DEVICE float activate(float gate, float up) {
+  if (G.clamp == 0) return swish(gate) * up;
+  // Written so that a NaN stays one, which fminf and fmaxf would hide.
+  const float limited = up > G.clamp ? G.clamp : up < -G.clamp ? -G.clamp : up;
+  return swish(gate > G.clamp ? G.clamp : gate, G.slope) * (G.offset == 0 ? limited : limited + G.offset);
+}
+
 // Calls `send(index, pair)` with `combine(gate, up)` for each two rows of a tile's gate, counted from the tile's first.
 template <class Combine, class Send>
 DEVICE void apply_gate(Output output, Combine combine, Send send) {
@@ -41,8 +56,8 @@ struct Mlp {
     Mail& mail = self.mail<Mail>();
     ++self.round;
     read_residual<S.gate_up, WIDTH, S.block.shard_sum>(self, Phase::GATE_UP, weights, [&](Output output) {
-      const auto activate = [](float gate, float up) { return swish(gate) * up; };
-      apply_gate(output, activate, [&](u32 index, u32 pair) {
+      const auto combine = [](float gate, float up) { return activate<GateSpec{}>(gate, up); };
+      apply_gate(output, combine, [&](u32 index, u32 pair) {
         send<WIDTH>(mail.gated, output.column, u32(output.row) / TILE_ROWS * 8 + index, pair, self.round);
       });
     });

@@ -14,7 +14,7 @@ struct SharedExpertSpec {
   Projection down;
 };
 
-template <SharedExpertSpec S>
+template <SharedExpertSpec S, GateSpec GATE>
 struct SharedExpert {
   static constexpr bool EXISTS = S.gate_up.rows > 0;
 
@@ -34,8 +34,8 @@ struct SharedExpert {
   static DEVICE void run_gate_up(Consumer& self, const u8* weights, u32 tag, Box& gated) {
     if constexpr (EXISTS) {
       const auto finish = [&](Output output) {
-        const auto activate = [](float gate, float up) { return swish(gate) * up; };
-        apply_gate(output, activate, [&](u32 index, u32 pair) {
+        const auto combine = [](float gate, float up) { return activate<GATE>(gate, up); };
+        apply_gate(output, combine, [&](u32 index, u32 pair) {
           send<WIDTH>(gated, output.column, u32(output.row) / TILE_ROWS * 8 + index, pair, self.round);
         });
       };
