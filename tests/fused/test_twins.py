@@ -139,9 +139,9 @@ def test_experts_gate_and_mix_their_rows_alike(both, settings):
 
 @pytest.mark.parametrize(
     "block",
-    [DeltaNet(32, 16, 32, 128, 128, 4, 1e-6), DeltaNet(32, 2, 6, 48, 80, 3, 1e-6)]
+    [DeltaNet(32, 16, 32, 128, 128, 4, 1e-6), DeltaNet(32, 2, 6, 48, 80, 3, 1e-6, sigmoid_gate=True)]
     if ON_GPU
-    else [DeltaNet(32, 1, 1, 80, 16, 4, 1e-6), DeltaNet(32, 1, 2, 16, 48, 3, 1e-6)],
+    else [DeltaNet(32, 1, 1, 80, 16, 4, 1e-6), DeltaNet(32, 1, 2, 16, 48, 3, 1e-6, sigmoid_gate=True)],
 )
 def test_deltanet_gives_the_same_update_and_state(both, block):
     batches = [

@@ -4,9 +4,11 @@ import random
 
 import pytest
 import torch
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
 from monolane.checkpoint.folder import Checkpoint
 from monolane.kernel.source import generate
+from monolane.models import hybrid
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import (
     MACHINES,
@@ -53,6 +55,15 @@ def test_the_logits_are_within_the_bound(context, checkpoint, backend):
 
 def test_a_shared_expert_at_16_bits_beside_int4_ones_is_within_the_bound(machine, tmp_path):
     checkpoint = Checkpoint.open(write_quantized(tmp_path, "awq-32", "qwen3_next", skip=("lm_head", "shared_expert.")))
+    assert_within_the_bound(checkpoint, open_kernel(checkpoint, machine), 20, 16, slots=SLOTS)
+
+
+@pytest.mark.slow
+def test_a_sigmoid_on_the_output_is_within_the_bound(machine, tmp_path, monkeypatch):
+    """Qwen3.5 has no such switch, so here we take it all the same, and transformers is made to."""
+    monkeypatch.delitem(hybrid._SWITCHES, "output_gate_type")
+    monkeypatch.setattr(Qwen3_5RMSNormGated, "activation", property(lambda _: "sigmoid", lambda *_: None), False)
+    checkpoint = Checkpoint.open(write_checkpoint(tmp_path, "qwen3_5", output_gate_type="sigmoid"))
     assert_within_the_bound(checkpoint, open_kernel(checkpoint, machine), 20, 16, slots=SLOTS)
 
 

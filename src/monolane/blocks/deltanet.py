@@ -32,6 +32,7 @@ class DeltaNet(Block):
     value_dim: int
     taps: int  # of the causal convolution over each channel
     eps: float
+    sigmoid_gate: bool = False  # on the output, in place of SiLU
 
     @property
     def channels(self) -> int:
@@ -53,7 +54,9 @@ class DeltaNet(Block):
 
     def memory(self) -> Recurrent:
         """The state [value head, key_dim, value_dim], then each channel's last `taps - 1` inputs, oldest first."""
-        journal_values = self.value_heads * (self.key_dim + self.value_dim + 4) + self.channels  # see the header
+        journal_values = (
+            self.value_heads * (self.key_dim + self.value_dim + 4) + self.channels
+        )  # see deltanet_memory.cuh
         return Recurrent(self.value_heads * self.key_dim * self.value_dim + self.channels * HISTORY, journal_values)
 
     def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
@@ -80,6 +83,7 @@ class DeltaNet(Block):
             **{role: layout.offset(role) for role in ("conv", "a_log", "dt_bias", "out_norm")},
             **{size: getattr(self, size) for size in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")},
             "journal_values": self.memory().journal_values,
+            "sigmoid_gate": self.sigmoid_gate,
         }
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
@@ -105,7 +109,7 @@ class DeltaNet(Block):
         v = convolve(2 * self.key_heads * self.key_dim, self.value_heads, self.value_dim, None)
         moves = (layer, states.segments, states.segment_tokens, states.chunks)
         recalled = fused.deltanet.recall(qk, v, ba, vectors["a_log"], vectors["dt_bias"], *moves)
-        return fused.deltanet.gate(recalled, qkvz, vectors["out_norm"], self.eps)
+        return fused.deltanet.gate(recalled, qkvz, vectors["out_norm"], self.eps, self.sigmoid_gate)
 
     def _one_chunk(self, vectors: dict[str, Tensor], qkvz: Tensor, ba: Tensor, memory: Tensor) -> Tensor:
         b, a = ba.float().chunk(2, dim=1)
@@ -116,7 +120,8 @@ class DeltaNet(Block):
         kept = history[:, : self.taps - 1]
         kept.copy_(torch.cat((kept, qkvz[-HISTORY:, : self.channels].T), dim=1)[:, min(len(qkvz), HISTORY) :])
         recalled = _recall(q, k, v, log_decays, b.sigmoid(), state)
-        opened = silu(qkvz[:, self.channels :].float())
+        gates = qkvz[:, self.channels :].float()
+        opened = gates.sigmoid() if self.sigmoid_gate else silu(gates)
         return opened.mul_(rms_norm(recalled, vectors["out_norm"].float(), self.eps).flatten(1)).to(qkvz.dtype)
 
     def _convolve(self, qkvz: Tensor, conv: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -313,13 +313,13 @@ def _scan(
         tl.store(place + tl.where(move == 0, first_target, target) * SLOT_VALUES, held, inside)
 
 
-def gate(recalled: Tensor, qkvz: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """[token, head * dim]: each head's RMSNorm, times SiLU of its gates."""
+def gate(recalled: Tensor, qkvz: Tensor, gain: Tensor, eps: float, sigmoid: bool) -> Tensor:
+    """[token, head * dim]: each head's RMSNorm, times SiLU of its gates, or their `sigmoid`."""
     tokens, heads, dim = recalled.shape
     out = qkvz.new_empty((tokens, heads * dim))
     padded = triton.next_power_of_2(dim)
     step = _PROGRAM_VALUES // padded
-    constants = (qkvz.shape[1], heads, dim, padded, step)
+    constants = (qkvz.shape[1], heads, dim, padded, step, sigmoid)
     _gate[(-(-tokens // step), heads)](recalled, qkvz, gain, out, tokens, float(eps), *constants)
     return out
 
@@ -337,6 +337,7 @@ def _gate(
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     STEP: tl.constexpr,
+    SIGMOID: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)[:, None]
     dim = tl.arange(0, PADDED)[None, :]
@@ -345,4 +346,4 @@ def _gate(
     x = tl.load(recalled + token * (HEADS * DIM) + column, inside, other=0.0).to(tl.float32)
     gates = tl.load(qkvz + token * WIDTH + (WIDTH - HEADS * DIM) + column, inside, other=0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / DIM + eps) * tl.load(gain + dim, dim < DIM, other=0.0).to(tl.float32)
-    tl.store(out + token * (HEADS * DIM) + column, x * gates / (1.0 + tl.exp(-gates)), inside)
+    tl.store(out + token * (HEADS * DIM) + column, (x if SIGMOID else x * gates) / (1.0 + tl.exp(-gates)), inside)

@@ -62,7 +62,8 @@ def _deltanet_of(config: PreTrainedConfig, hidden: int, eps: float) -> DeltaNet:
         settings.count(config, f"linear_{kind}_head_dim", settings.TILE, _MAX_STATE_DIM) for kind in ("key", "value")
     )
     taps = settings.count(config, "linear_conv_kernel_dim", most=HISTORY)
-    return DeltaNet(hidden, key_heads, value_heads, key_dim, value_dim, taps, eps)
+    sigmoid_gate = getattr(config, "output_gate_type", None) == "sigmoid"
+    return DeltaNet(hidden, key_heads, value_heads, key_dim, value_dim, taps, eps, sigmoid_gate)
 
 
 def _experts_stage(checkpoint: Checkpoint, layer: str, hidden: int, eps: float) -> Stage:
