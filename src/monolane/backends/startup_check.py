@@ -149,9 +149,9 @@ class StartupCheck:
 
     def _rewind(self) -> None:
         """To the end of the context. What comes after it is NaN until it is written."""
-        for kind, span in self._spans.items():
-            pool = self._network.pools[kind]
-            blank = pool.new_full((_PASSES, kind.heads, kind.head_dim), math.nan)
+        for kind, positions in self._spans.items():
+            pool, span = self._network.pools[kind], positions.entries(kind.stride)
+            blank = pool.new_full((span.end - span.start, kind.heads, kind.head_dim), math.nan)
             for layer in pool:
                 span.store(layer, *[blank] * len(kind.parts))
         self._network.copy_state(_CONTEXT, _EVEN)

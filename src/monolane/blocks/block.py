@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
@@ -44,6 +44,7 @@ class Batch:
     rope_tables: Mapping[Rope, Tensor]
     choices: Tensor | None = None  # [token, choice], if the block's choices are to be recorded
     taps: tuple[Tensor, ...] = ()  # for a drafter: copies of the model's residual, each [token, hidden]
+    side_layers: Mapping[Memory, Tensor] = field(default_factory=dict)  # the block's, of its `side_memories`
 
 
 class Layout(Protocol):
@@ -57,6 +58,9 @@ class Layout(Protocol):
 
     def rope(self, rope: Rope) -> int:
         """The index of its table in `Launch::ropes`."""
+
+    def pool(self, kind: Memory) -> Fields:
+        """One of its `side_memories`, as a `MemorySpec`."""
 
 
 class Block(ABC):
@@ -75,6 +79,14 @@ class Block(ABC):
         """What it remembers of a sequence."""
         return None
 
+    def side_memories(self) -> Sequence[Memory]:
+        """What parts of it remember besides, as an indexer does its keys. No two are equal."""
+        return ()
+
+    def streams(self) -> int:
+        """If it connects the other blocks to a residual of several streams: how many."""
+        return 1
+
     def ropes(self) -> Sequence[Rope]:
         """Those whose tables it reads."""
         return ()
@@ -92,8 +104,11 @@ class Block(ABC):
         """The block of each of `count` shards, whose outputs sum to this one's. A width is padded to `multiple`."""
 
     @abstractmethod
-    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
-        """What it adds to the residual. `memory` is its layer of the pool of pages, or of recurrent state."""
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor | Residual:
+        """What it adds to the residual. `memory` is its layer of the pool of pages, or of recurrent state.
+
+        A block that works on the residual's streams returns a new residual instead, the same on every shard.
+        """
 
     def replayable(self, weights: Weights) -> bool:
         """Whether a CUDA graph of `forward` serves any batch: it reads only its tensors, and waits for nothing."""
@@ -110,3 +125,10 @@ class Block(ABC):
     @abstractmethod
     def spec(self, layout: Layout) -> Fields:
         """The fields of its C++ Spec, after the `BlockSpec` that comes first in all."""
+
+
+class Replicated(Block):
+    """Every shard holds all of it, and computes the same."""
+
+    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
+        return self, {}

@@ -6,24 +6,15 @@ own, in prefill and in the kernel alike. And it drafts, which only the kernel do
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from monolane.blocks.attention import Attention
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, Replicated
 from monolane.blocks.residual import Residual
 from monolane.memory.kinds import Paged
-from monolane.weights.cuts import Cuts
 from monolane.weights.parameters import Parameter, Weights
-
-
-class Replicated(Block):
-    """Every shard holds all of it, and computes the same."""
-
-    def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
-        return self, {}
 
 
 class DraftsOnly(Block):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from monolane import fused
@@ -18,22 +19,52 @@ class ShardSum:
     kept: bool = False  # a later block adds this one's outputs, without the factor
 
 
-class Residual:
-    """FP32 [tokens, hidden]. An update waits for the next reader, since a norm can add it on its own pass."""
+@dataclass(frozen=True)
+class Streams:
+    """A residual of several streams, and how the next block's output is to join them. All are FP32."""
 
-    def __init__(self, values: Tensor) -> None:
+    values: Tensor  # [token, stream, hidden]
+    write: Tensor | None = None  # [token, stream]: the factor on that output. None if no such block follows
+    carry: Tensor | None = None  # [token, old stream, new stream]. None leaves each stream as it is
+
+
+class Residual:
+    """FP32 [tokens, hidden]. An update waits for the next reader, since a norm can add it on its own pass.
+
+    With `streams`, the values are only the next block's input, and its output is meant for those.
+    """
+
+    def __init__(self, values: Tensor, streams: Streams | None = None) -> None:
         self._values = values.contiguous()
         self._update: Tensor | None = None
+        self._streams = streams
+        self._output: Tensor | None = None
 
     def add(self, update: Tensor) -> None:
+        if self._streams:
+            self._output = update
+            return
         self.total()
         self._update = update
+
+    def streams(self, count: int) -> Tensor:
+        """[token, stream, hidden], joined by the last block's output. They start as copies of the embedding."""
+        if (streams := self._streams) is None:
+            return self.total()[:, None].expand(-1, count, -1)
+        values = streams.values if streams.carry is None else streams.carry.mT @ streams.values
+        if streams.write is None or self._output is None:
+            return values
+        return torch.addcmul(values, streams.write[:, :, None], self._output[:, None])
 
     def total(self) -> Tensor:
         if self._update is not None:
             self._values += self._update
             self._update = None
         return self._values
+
+    def rounded(self, dtype: torch.dtype) -> Tensor:
+        """For a block that has no norm."""
+        return self.total().to(dtype)
 
     def normalized(self, gain: Tensor, eps: float) -> Tensor:
         if not fused.takes(gain):

@@ -28,3 +28,10 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
     torch.addcmul(low * cos, high, sin, value=-1, out=turned_low)
     torch.addcmul(high * cos, low, sin, out=turned_high)
     return turned
+
+
+def rotate_tail(x: Tensor, turns: Tensor) -> Tensor:
+    """The same for as many of the last dimensions as the table covers, where 2i has 2i + 1 for its partner."""
+    plain, tail = x.split((x.shape[2] - 2 * turns.shape[2], 2 * turns.shape[2]), dim=2)
+    halves = tail.unflatten(2, (-1, 2)).mT.flatten(2)
+    return torch.cat((plain, rotate(halves, turns).unflatten(2, (2, -1)).mT.flatten(2)), dim=2)

@@ -1,6 +1,5 @@
 """The generated entry point: constants and template instantiations, made from numbers alone."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,11 @@ from monolane.blocks.rope import Rope
 from monolane.errors import MonolaneError
 from monolane.kernel import abi
 from monolane.kernel.plan import Plan, StagePlan
+from monolane.kernel.program import program_of
 from monolane.memory.kinds import Memory, Paged, Recurrent
 from monolane.models.model import Drafter, Model, Stage
 
 _HALF_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16"}
-_MAX_PERIOD = 16  # blocks in a pattern that repeats, such as three layers with a window and one without
 _REPLICAS = 4  # of each vector that all SMs read, so that they do not all ask the same few slices of L2
 
 
@@ -44,6 +43,8 @@ def prologue(plan: Plan, *, profiled: bool = False) -> str:
         "CHOICES": model.choices,
         "PER_TOKEN_WEIGHTS": any(phase.per_token for stage in model.stages for phase in stage.block.phases(0)),
         "JOURNALS": any(isinstance(kind, Recurrent) and kind.journal_values for kind in model.memories),
+        "SHARED_PAGES": any(isinstance(kind, Paged) and kind.shared for kind in model.memories),
+        "STREAMS": max(stage.block.streams() for stage in model.stages),
         "REPLICAS": _REPLICAS,
         "RESIDUAL_TILE_ROWS": plan.residual_tile_rows,
         "PROFILED": profiled,
@@ -63,6 +64,7 @@ def _drafter_constants(model: Model) -> list[str]:
         "MASK_TOKEN": drafter.mask_token or 0,
         "FIRST_DRAFT_ROW": drafter.first_row,
         "HELD_WORDS": max((stage.block.held_words() for stage in drafter.stages), default=0),
+        "DRAFTER_HAS_STREAMS": any(stage.block.streams() > 1 for stage in drafter.stages),
         "TAPS": len(taps),
     }
     blocks = f"constexpr u32 TAP_BLOCKS[] = {{{', '.join(map(str, taps or (0,)))}}};"
@@ -81,7 +83,7 @@ def generate(plan: Plan, *, profiled: bool = False) -> str:
         program.append(names.setdefault(f"{kind}<{kind}Spec{_literal(spec)}>", f"{kind}{len(names)}"))
     headers = dict.fromkeys(stage.block.header for stage in model.all_stages)
     parts = (program[: len(model.stages)], program[len(model.stages) :])
-    programs = [f"Repeat<1, {', '.join(_fold(part))}>" for part in parts if part]
+    programs = [program_of(part) for part in parts if part]
     lines = [
         prologue(plan, profiled=profiled),
         '#include "decode.cuh"',
@@ -125,6 +127,9 @@ class _Layout:
 
     def rope(self, rope: Rope) -> int:
         return self.model.ropes.index(rope)
+
+    def pool(self, kind: Memory) -> Fields:
+        return _memory(self.model, kind, [kind])
 
 
 def _specs(plan: Plan) -> list[Fields]:
@@ -194,27 +199,3 @@ def _literal(value: int | float | str | Fields) -> str:
     return (
         f"{value:.9e}f" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
     )
-
-
-def _fold(blocks: Sequence[str]) -> list[str]:
-    """Turns repeats of a pattern into loops: unrolled layers would outgrow the instruction cache."""
-    folded = []
-    while blocks:
-        repeats = [(_repeats(blocks, period), period) for period in range(1, _MAX_PERIOD + 1)]
-        count, period = max((each for each in repeats if each[0] > 1), key=math.prod, default=(1, 1))
-        rest = blocks[count * period :]
-        if period > 1 and rest[1:period] == blocks[1:period]:
-            others = blocks[1] if period == 2 else f"Repeat<1, {', '.join(_fold(blocks[1:period]))}>"
-            folded.append(f"Hybrid<{count + 1}, {blocks[0]}, {rest[0]}, {others}>")
-            blocks = rest[period:]
-            continue
-        folded.append(f"Repeat<{count}, {', '.join(_fold(blocks[:period]))}>" if count > 1 else blocks[0])
-        blocks = rest
-    return folded
-
-
-def _repeats(blocks: Sequence[str], period: int) -> int:
-    count = 1
-    while blocks[count * period : (count + 1) * period] == blocks[:period]:
-        count += 1
-    return count

@@ -14,6 +14,7 @@ VEC_VALUES = 8  # 16 bytes: what one lane hands to the tensor core's loader
 SEGMENT_TOKENS = 64  # prefill advances recurrent state by so many at once, at a cost that grows with their square
 _COPY_VALUES = 8192  # one head's page is one bulk copy, and those are most efficient near 16 KB
 _MAX_PAGE_TOKENS = 64  # the prefix cache shares whole pages, so small heads do not get longer ones
+_STRIDED_PAGE_TOKENS = 128  # or there would be next to nothing in a page
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,31 @@ class Paged:
     head_dim: int
     window: int | None = None  # how many positions a query sees, its own included. Older pages are freed
     parts: tuple[str, ...] = ("keys", "values")
+    stride: int = 1  # it has one entry for so many positions, a power of two. The last of them makes it
+    gathered: bool = False  # its entries are read one by one, so each is a block of its own
+    shared: bool = False  # in the kernel, other SMs read an entry than the one that wrote it
     drafter: bool = False  # a drafter's layers run in passes of their own, so they share no table with the model's
     lookahead: int = 0  # what a position holds depends on so many tokens after it
 
     @property
+    def block_entries(self) -> int:
+        return 1 if self.gathered else BLOCK_TOKENS
+
+    @property
+    def page_entries(self) -> int:
+        return self.page_tokens // self.stride
+
+    @property
     def page_tokens(self) -> int:
+        if self.stride > 1:
+            return max(_STRIDED_PAGE_TOKENS, self.stride * self.block_entries)
         fitting = min(_COPY_VALUES // (len(self.parts) * self.head_dim), _MAX_PAGE_TOKENS)
         return max(1 << (fitting.bit_length() - 1), BLOCK_TOKENS)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        blocks = self.page_tokens // BLOCK_TOKENS
-        return self.heads, blocks, len(self.parts), self.head_dim // VEC_VALUES, BLOCK_TOKENS, VEC_VALUES
+        blocks = self.page_entries // self.block_entries
+        return self.heads, blocks, len(self.parts), self.head_dim // VEC_VALUES, self.block_entries, VEC_VALUES
 
     def stored_as(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -78,22 +92,25 @@ class Span:
         self.pages = pages
         self._page_tokens = page_tokens
 
+    def entries(self, stride: int) -> "Span":
+        """In memory with this stride: the entries that these positions complete, as if each were one position."""
+        return Span(self.start // stride, self.end // stride, self.pages, self._page_tokens // stride)
+
     @cached_property
-    def _places(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each position's page, block and row."""
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """Each position's page, and its place there."""
         positions = torch.arange(self.start, self.end, device=self.pages.device)
-        in_page = positions % self._page_tokens
-        return self.pages[positions // self._page_tokens], in_page // BLOCK_TOKENS, in_page % BLOCK_TOKENS
+        return self.pages[positions // self._page_tokens], positions % self._page_tokens
 
     def store(self, layer: Tensor, *parts: Tensor) -> None:
         """Writes the span's parts, each [tokens, heads, head_dim], to one layer of the pool."""
         fresh = torch.stack(parts, dim=2).unflatten(3, (-1, VEC_VALUES))
-        page, block, row = self._places
-        _wide(layer)[page, :, block, :, :, row] = _wide(fresh)
+        (page, place), block_entries = self._places, layer.shape[-2]
+        _wide(layer)[page, :, place // block_entries, :, :, place % block_entries] = _wide(fresh)
 
     def load(self, layer: Tensor, first: int) -> tuple[Tensor, ...]:
         """The parts from position `first` to the span's end, each [1, positions, heads, head_dim]."""
-        if fused.takes(layer) and layer.shape[3] == 2:
+        if fused.takes(layer) and layer.shape[3] == 2 and layer.shape[-2] == BLOCK_TOKENS:
             return fused.pages.gather(layer, self.pages, first, self.end)
         first_page, skipped = divmod(first, self._page_tokens)
         pages = _wide(layer).index_select(0, self.pages[first_page : -(-self.end // self._page_tokens)])

@@ -127,7 +127,8 @@ class Model:
     @cached_property
     def memories(self) -> dict[Memory, int]:
         """Each kind and how many blocks have it, the paged ones first. That is the order of the pools."""
-        counts = Counter(kind for stage in self.all_stages if (kind := stage.block.memory()))
+        blocks = [stage.block for stage in self.all_stages]
+        counts = Counter(kind for block in blocks for kind in (block.memory(), *block.side_memories()) if kind)
         return {kind: counts[kind] for kind in sorted(counts, key=lambda kind: not isinstance(kind, Paged))}
 
     @cached_property

@@ -4,7 +4,7 @@ Outputs travel between processes in the model's type. A 16-bit sum rounds what o
 rounding the residual, as transformers does, and it is half the bytes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from monolane.blocks.block import Batch
+from monolane.blocks.block import Batch, Block
 from monolane.blocks.residual import Residual, ShardSum
 from monolane.fused import hopper
 from monolane.fused.paged_attention import MAX_CHUNKS
@@ -43,6 +43,20 @@ def top_logprobs(logits: Tensor, chosen: Sequence[int], top: int) -> list[Token]
     ids = torch.cat((first, logprobs.topk(min(top, logits.shape[1])).indices), dim=1)
     rows = zip(ids.tolist(), logprobs.gather(1, ids).tolist(), strict=True)
     return [Token(row[0], dict(zip(row, values, strict=True))) for row, values in rows]
+
+
+def _update(output: Tensor | Residual) -> Tensor:
+    assert isinstance(output, Tensor), "the block adds to the residual"
+    return output
+
+
+def _updates(outputs: Iterable[Tensor | Residual]) -> list[Tensor]:
+    return list(map(_update, outputs))
+
+
+def _with_side_layers(batch: Batch, block: Block, memories: Mapping[Memory | None, Iterator[Tensor]]) -> Batch:
+    kinds = block.side_memories()
+    return replace(batch, side_layers={kind: next(memories[kind]) for kind in kinds}) if kinds else batch
 
 
 class Network:
@@ -225,7 +239,6 @@ class Network:
         memories[None] = repeat(torch.empty(0, device=self.device))
         shape = (shards if model.lanes else 1, len(batch.tokens), model.head.hidden)
         residuals = list(map(Residual, torch.zeros(shape, dtype=torch.float32, device=self.device)))
-        inputs = residuals if model.lanes else residuals * shards
         delayed: dict[int, Tensor] = {}  # what each lane will get from the rest, by the stage that gave it
         taps: dict[int, Tensor] = {}
         last = max(self._last_to_remember, *self._taps, 0) if memory_only else len(model.stages) - 2
@@ -235,14 +248,23 @@ class Network:
                     (span,) = batch.spans[self.paged[0]].each
                     batch = replace(batch, choices=self.routes[span.start : span.end, index, : stage.block.choices()])
                 layers = memories[stage.block.memory()]
-                calls = [(own[index], x, batch, next(layers)) for own, x in zip(self.weights, inputs, strict=True)]
+                inputs = residuals if model.lanes else residuals * shards
+                calls = [
+                    (own[index], x, _with_side_layers(batch, stage.block, memories), next(layers))
+                    for own, x in zip(self.weights, inputs, strict=True)
+                ]
                 if memory_only and index == last and index not in self._taps:
                     for call in calls:
                         stage.block.remember(*call)
                     break
-                updates = self._sum([stage.block.forward(*call) for call in calls], stage.shard_sum, index, delayed)
-                for residual in reversed(residuals):
-                    residual.add(updates.pop())  # so that the next block can free it
+                outputs = [stage.block.forward(*call) for call in calls]
+                if isinstance(outputs[0], Residual):
+                    residuals = [outputs[0]]
+                else:
+                    updates = self._sum(_updates(outputs), stage.shard_sum, index, delayed)
+                    for residual in reversed(residuals):
+                        residual.add(updates.pop())
+                del calls, inputs, outputs  # so that the next block can free them
                 if index in self._taps:
                     taps[index] = residuals[0].total().to(self._dtype, copy=True)
             if model.drafter:
@@ -256,14 +278,15 @@ class Network:
         nothing = torch.empty(0, device=self.device)
         memories = {kind: iter(pool.split(lanes)) for kind, pool in self.pools.items()}
         delayed: dict[int, Tensor] = {}
-        rows = torch.stack([embedding.block.forward(own[0], Residual(nothing), batch, nothing) for own in self.weights])
+        empty = Residual(nothing)
+        rows = torch.stack(_updates(embedding.block.forward(own[0], empty, batch, nothing) for own in self.weights))
         residual = Residual(self._lane_sum(rows, embedding.shard_sum, 0, delayed).float().flatten(0, 1))
         for index, (stage, own) in enumerate(zip(stages, weights, strict=True), 1):
             call = (own, residual, batch, next(memories[kind]) if (kind := stage.block.memory()) else nothing)
             if memory_only and index == self._last_to_remember:
                 stage.block.remember(*call)
                 break
-            rows = stage.block.forward(*call).unflatten(0, (lanes, -1))
+            rows = _update(stage.block.forward(*call)).unflatten(0, (lanes, -1))
             residual.add(self._lane_sum(rows, stage.shard_sum, index, delayed).contiguous().flatten(0, 1))
         return [Residual(own) for own in residual.total().chunk(lanes)]
 
@@ -272,9 +295,9 @@ class Network:
         first, nothing = len(self.model.stages), next(memories[None])
         embedding, joining, *layers = (stage.block for stage in self.model.all_stages[first:])
         empty = Residual(nothing)
-        rows = [embedding.forward(own[first], empty, batch, nothing) for own in self.weights]
+        rows = _updates(embedding.forward(own[first], empty, batch, nothing) for own in self.weights)
         embedded = Residual(self._sum(rows, ShardSum(now=True), first, {})[0].float())
-        context = Residual(joining.forward(self.weights[0][first + 1], embedded, batch, nothing).float())
+        context = Residual(_update(joining.forward(self.weights[0][first + 1], embedded, batch, nothing)).float())
         for index, block in enumerate(layers, first + 2):
             for own in self.weights if block.memory() else ():
                 block.remember(own[index], context, batch, next(memories[block.memory()]))

@@ -92,6 +92,14 @@ struct Consumer {
   }
 };
 
+// Where the block's discrete choices for a column go, if the check has asked for them.
+template <int WIDTH>
+DEVICE u16* reported_choices(const Consumer& self, int column) {
+  const u64 position = column_at<WIDTH>(self.launch, column).position;
+  const u32 block = shared().pass.is_drafters() ? BLOCKS + drafter().step : self.block();
+  return self.launch.routes + (position * (BLOCKS + HAS_DRAFTER * MAX_DRAFTS) + block) * CHOICES;
+}
+
 DEVICE void sync_consumers() { sync_first<CONSUMERS>(); }
 
 DEVICE float shuffle_xor(float value, int mask) { return as_float(shuffle_xor(as_bits(value), mask)); }
@@ -109,6 +117,17 @@ DEVICE float lanes_max(float value) {
   return value;
 }
 
+// The sum of `value` over the lanes before this one. `value` becomes the sum over all.
+DEVICE u32 sum_before(int lane, u32& value) {
+  u32 before = 0;
+  UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
+    const u32 other = shuffle_xor(value, mask);
+    before += lane & mask ? other : 0;
+    value += other;
+  }
+  return before;
+}
+
 // From one of a block's vectors. One that the model does not have is zeros.
 template <long long OFFSET>
 DEVICE float load_value(const u8* weights, u32 index) {
@@ -118,6 +137,16 @@ DEVICE float load_value(const u8* weights, u32 index) {
 DEVICE float sigmoid(float x) { return fast_divide(1, 1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 DEVICE float swish(float x, float slope = 1) { return fast_divide(x, 1 + fast_exp2(-slope * LOG2_E * x)); }
+
+using Four = Pack<float, 4>;
+
+DEVICE Four widen(Pack<u32, 2> pairs) {
+  return {Half::low(pairs.at[0]), Half::high(pairs.at[0]), Half::low(pairs.at[1]), Half::high(pairs.at[1])};
+}
+
+DEVICE Pack<u32, 2> narrowed(Four values) {
+  return {Half::pack(values.at[0], values.at[1]), Half::pack(values.at[2], values.at[3])};
+}
 
 DEVICE float add_squares(float sum, Pack<u32, 2> pairs) {
   UNROLL for (const u32 pair : pairs.at) {

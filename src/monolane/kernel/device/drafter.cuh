@@ -58,6 +58,7 @@ DEVICE void plan_pass(const Consumer& self) {
 template <class SpanOf, class TokenOf>
 DEVICE void describe_pass(Consumer& self, PassKind kind, SpanOf span_of, TokenOf token_of) {
   PassState& pass = shared().pass;
+  if (SHARED_PAGES && any_lane(pass.is_drafters())) share_pages(self);
   sync_consumers();
   if (self.warp == 0) {
     await_streamed();

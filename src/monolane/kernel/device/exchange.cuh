@@ -31,6 +31,8 @@ struct CommonMail {
   alignas(128) u64 reductions[WARPS][2][SMS][REDUCE_WORDS];  // nothing stands between two of them, so they alternate
   VectorBox<larger(TAPS* HIDDEN, 4)> taps;                   // for a drafter. Always laid out as in a wide pass
   alignas(128) u64 held[COLUMNS][larger(HELD_WORDS, 2)];     // what one of its blocks leaves for a later one
+  // What a connection (streams.cuh) sends first, while other SMs may still be reading the last block's boxes.
+  VectorBox<(STREAMS > 1 ? HIDDEN : 4)> streams[STREAMS];
 };
 
 DEVICE u64 tagged(u32 payload, u32 tag) { return u64(tag) << 32 | payload; }

@@ -12,6 +12,12 @@
 
 namespace monolane {
 
+// In place of a box: an input that this SM has made itself, in shared memory.
+struct LocalInput {
+  const u32* pairs;
+  u32 column_pairs = 0;  // from one column of a wide pass to the next
+};
+
 template <Projection P>
 class Inputs {
   using T = Tiling<P>;
@@ -34,6 +40,18 @@ class Inputs {
         WIDTH == 1 ? gather_narrow(self, weights, box, tag, window) : gather_wide(self, weights, box, tag, window);
     if (F::ZERO_POINTS) sum_groups();
     return P.norm == ABSENT ? 0 : lanes_sum<1, 4>(squares);
+  }
+
+  DEVICE void take(const Consumer& self, LocalInput input, int window) {
+    static_assert(P.norm == ABSENT, "the values are used as they are");
+    const u32* own = input.pairs + self.operand_lane() / 4 * input.column_pairs + self.lane % 4;
+    UNROLL for (int step = 0; step < T::STEPS; ++step) {
+      const u32 column = T::column_of(window, self.warp, step);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        half_at(step, half) = T::has_column(column) ? prepared(own[column / 2 + 4 * half], 0, 1) : 0;
+      }
+    }
+    if (F::ZERO_POINTS) sum_groups();
   }
 
  private:

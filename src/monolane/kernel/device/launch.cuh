@@ -25,6 +25,9 @@ enum class Wait : u8 {
   ROUTES,
   OUTPUTS,
   SHARD_REDUCTION,
+  STREAMS,
+  ENTRIES,
+  CANDIDATES,
   COUNT
 };
 static_assert(int(Wait::COUNT) <= 1 << WAIT_BITS);
@@ -32,6 +35,7 @@ static_assert(int(Wait::COUNT) <= 1 << WAIT_BITS);
 // The parts of a pass that a profile tells apart.
 enum class Phase : int {
   EMBEDDING,
+  STREAMS,
   QKV,
   ATTENTION,
   MERGE,
@@ -40,6 +44,9 @@ enum class Phase : int {
   ROUTER,
   GATE_UP,
   DOWN,
+  COMPRESSOR,
+  INDEXER,
+  TOP_K,
   HEAD,
   SAMPLER,
   LOOKUP,

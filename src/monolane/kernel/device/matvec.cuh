@@ -12,6 +12,7 @@ struct Output {
   int row;
   int local;  // numbers this SM's rows, 16 to a tile
   float value;
+  float norm_factor = 1;  // by which the product's norm multiplied its column
 
   // The value with its neighbour's, for the lanes of even rows.
   DEVICE u32 pair() const { return Half::pack(value, shuffle_xor(value, 1)); }
@@ -43,7 +44,12 @@ class Matvec {
     const auto gather = [&](int window) {
       self.mark_work(phase);
       self.spare_registers(T::STEPS > WINDOW_STEPS);
-      const float squares = x.template gather<WIDTH>(self, weights, box.template nearest<WIDTH>(), tag, window);
+      float squares = 0;
+      if constexpr (requires { box.pairs; }) {
+        x.take(self, box, window);
+      } else {
+        squares = x.template gather<WIDTH>(self, weights, box.template nearest<WIDTH>(), tag, window);
+      }
       self.mark_wait(phase);
       return squares;
     };
@@ -114,7 +120,7 @@ class Matvec {
     return {exists, column, row, (first + tile) * TILE_ROWS + row_in_tile, exists ? bias(row) : 0};
   }
 
-  static DEVICE float total(const Batch& batch, int tile, const Output& output) {
+  static DEVICE float total(const Batch& batch, int tile, Output& output) {
     float sum = 0;
     float squares = 0;
     UNROLL for (int warp = 0; warp < T::TEAM_WARPS; ++warp) {
@@ -122,7 +128,8 @@ class Matvec {
       if (P.norm != ABSENT) squares += batch.squares[output.column][warp];
     }
     // The norm's factor is the same for every input, so it can wait until here, where it delays nothing.
-    return P.norm == ABSENT ? sum : sum * inverse_root(fmaf(squares, 1.0f / P.columns, P.eps));
+    if (P.norm != ABSENT) output.norm_factor = inverse_root(fmaf(squares, 1.0f / P.columns, P.eps));
+    return P.norm == ABSENT ? sum : sum * output.norm_factor;
   }
 
   static DEVICE void keep(const Consumer& self, Batch& batch, int tile, int window, Sums sums) {

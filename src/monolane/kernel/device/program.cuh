@@ -3,9 +3,8 @@
 //   Scratch, Mail   the types of the shared memory (shared.cuh) and of the mail (exchange.cuh) that it uses
 //   stream          lists the chunks that it reads (stream.cuh)
 //   run             computes one pass, which starts with `++self.round` and ends with `add_to_residual`
-//   commit          if it has recurrent state: applies the drafts that the last pass accepted, unless a wide pass
-//   follows remember        if it has a part in a drafter's remembering (drafter.cuh); `stream_remembered` lists those
-//   chunks
+//   commit          if it has recurrent state: applies the last pass's accepted drafts, unless a wide pass follows
+//   remember        if it has a part in a drafter's remembering (drafter.cuh), whose chunks `stream_remembered` lists
 #pragma once
 
 #include "consumer.cuh"
@@ -98,6 +97,62 @@ struct Hybrid : InTurn<First, OtherFirst, Rest> {
   template <class Visit>
   static DEVICE void for_each(const u8* weights, Visit visit) {
     walk<Repeat<1, Repeat<COUNT - 1, First, Rest>, OtherFirst, Rest>>(weights, visit);
+  }
+};
+
+// For each of COUNT blocks, four bits that say which kind it is.
+template <int COUNT, u64... WORDS>
+struct Table {
+  static constexpr int BLOCKS = COUNT;
+
+  static DEVICE constexpr int kind_at(u32 block) {
+    u64 word = 0;
+    u32 index = 0;
+    ((word = index++ == block / 16 ? WORDS : word), ...);
+    return word >> block % 16 * 4 & 15;
+  }
+};
+
+// Blocks in the order of a table, for a model whose layers form no simple pattern. It holds one copy of each kind.
+template <class Order, class... Kinds>
+struct Tabled : InTurn<Kinds...> {
+  static constexpr long long BYTES = [] {
+    constexpr long long KIND_BYTES[] = {Kinds::BYTES...};
+    long long bytes = 0;
+    for (int block = 0; block < Order::BLOCKS; ++block) bytes += KIND_BYTES[Order::kind_at(block)];
+    return bytes;
+  }();
+
+  template <class Reader>
+  static DEVICE bool stream(Reader& reader, const u8* weights) {
+    return go_through([&]<class Kind> { return Kind::stream(reader, step_over<Kind>(weights)); });
+  }
+
+  template <int WIDTH>
+  static DEVICE void run(Consumer& self, const u8* weights) {
+    go_through([&]<class Kind> { return run_next<WIDTH, Kind>(self, weights), true; });
+  }
+
+  template <class Visit>
+  static DEVICE void for_each(const u8* weights, Visit visit) {
+    go_through([&]<class Kind> { return walk<Kind>(step_over<Kind>(weights), visit), true; });
+  }
+
+ private:
+  // Calls `step<Kind>()` for each block, for as long as that returns true.
+  static DEVICE bool go_through(auto step) {
+    ROLLED for (int block = 0; block < Order::BLOCKS; ++block) {
+      if (!dispatch<Kinds...>(Order::kind_at(opaque_uniform(block)), step)) return false;
+    }
+    return true;
+  }
+
+  template <class First, class... Others>
+  static DEVICE bool dispatch(int kind, auto& step) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (kind > 0) return dispatch<Others...>(kind - 1, step);
+    }
+    return step.template operator()<First>();
   }
 };
 

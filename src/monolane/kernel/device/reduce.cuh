@@ -100,6 +100,17 @@ DEVICE T all_reduce(Consumer& self, T value, Phase phase = Phase::SAMPLER) {
   return warp_reduce(self.lane < SHARDS ? theirs.value : T{});
 }
 
+// Between two passes: lets every SM of the shard read the entries that the others have stored in their pages.
+DEVICE void share_pages(Consumer& self) {
+  if constexpr (SHARED_PAGES) {
+    sync_consumers();
+    if (self.warp != 0) return;
+    fence_between_sms();
+    shard_reduce(self, Totals<u32, 2>{}, Phase::SAMPLER);
+    fence_between_sms();
+  }
+}
+
 // A barrier of all shards' consumers, for where no vector shows that everyone is done with a box.
 DEVICE void sync_all(Consumer& self) {
   sync_consumers();

@@ -130,7 +130,7 @@ DEVICE void add_to_residual(Consumer& self, Phase phase, Output output) {
   if constexpr (SHARDS > 1) output.value = sum_over_shards<M>(self, phase, output);
   if (output.exists) output.value = shared().residual[output.column][output.local] += output.value;
   const u32 pair = output.pair();
-  if (output.sends()) send_residual<WIDTH>(self, output.column, output.row, pair);
+  if (output.sends() && !has_streams()) send_residual<WIDTH>(self, output.column, output.row, pair);
 }
 
 }  // namespace monolane

@@ -217,10 +217,7 @@ class Router {
   template <int WIDTH>
   static DEVICE void report(Consumer& self) {
     if (self.warp >= WIDTH || !self.is_live<WIDTH>(self.warp) || self.lane >= PICKS) return;
-    const u64 position = column_at<WIDTH>(self.launch, self.warp).position;
-    const u32 block = shared().pass.is_drafters() ? BLOCKS + drafter().step : self.block();
-    self.launch.routes[(position * (BLOCKS + HAS_DRAFTER * MAX_DRAFTS) + block) * CHOICES + self.lane] =
-        u16(scratch<Scratch>().routes[self.warp][self.lane].expert);
+    reported_choices<WIDTH>(self, self.warp)[self.lane] = u16(scratch<Scratch>().routes[self.warp][self.lane].expert);
   }
 
   // A column's warp picks its experts. Every SM does so for itself, which saves an exchange.
@@ -270,12 +267,7 @@ class Router {
         count += is_taken;
       }
     }
-    u32 before = 0;  // in the lanes before this one. `count` becomes that of ever larger groups of lanes
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) {
-      const u32 other = shuffle_xor(count, mask);
-      before += self.lane & mask ? other : 0;
-      count += other;
-    }
+    u32 before = sum_before(self.lane, count);
     UNROLL for (int i = 0; i < 4 * LANE_QUADS; ++i) {
       if (mine >> i & 1) chosen.taken[before++] = 4 * LANE_QUADS * self.lane + i;
     }

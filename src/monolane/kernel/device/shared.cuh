@@ -37,7 +37,9 @@ constexpr int STEP_COLUMNS = 16;  // of the matrix that one such product covers
 constexpr int VEC_BYTES = 16;     // of one row: what a lane names when matrices are loaded
 constexpr int RING_SLOTS = 32;    // the most chunks that the ring holds; a power of two
 constexpr int BATCH_TURNS = 4;    // tiles for each warp, whose results are sent on together. More or fewer is slower
-constexpr int LOCAL_ROWS = ceil_div(ceil_div(HIDDEN, RESIDUAL_TILE_ROWS), SMS) * TILE_ROWS;  // of the residual
+constexpr int RESIDUAL_TILES = ceil_div(HIDDEN, RESIDUAL_TILE_ROWS);
+constexpr int RESIDUAL_SMS = smaller(RESIDUAL_TILES, SMS);             // the first so many hold its rows
+constexpr int LOCAL_ROWS = ceil_div(RESIDUAL_TILES, SMS) * TILE_ROWS;  // of the residual
 
 // Cards with bulk copies also let consumers take the producer's registers, and so have 216 in place of 168.
 constexpr bool MANY_REGISTERS = BULK_COPIES;
@@ -115,6 +117,13 @@ struct DrafterState {
   float held[COLUMNS][LOCAL_ROWS];
 };
 
+// Where the residual has several streams (streams.cuh): this SM's rows, and how the next output is to join them.
+struct StreamState {
+  float rows[COLUMNS][STREAMS][LOCAL_ROWS];
+  float write[COLUMNS][STREAMS];
+  float carry[COLUMNS][STREAMS][STREAMS];  // from each old stream to each new one
+};
+
 struct Shared {
   RingState ring;
   PassState pass;
@@ -134,13 +143,19 @@ struct Shared {
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-// It follows, if there is a drafter.
+// These two follow, in a model that has them.
+constexpr u32 STREAMS_OFFSET = sizeof(Shared) + HAS_DRAFTER * sizeof(DrafterState);
+
 DEVICE DrafterState& drafter() { return *reinterpret_cast<DrafterState*>(&shared() + 1); }
+DEVICE StreamState& streams() { return *reinterpret_cast<StreamState*>(shared_memory() + STREAMS_OFFSET); }
+
+// Whether this pass's blocks do. A drafter may go without.
+DEVICE bool has_streams() { return STREAMS > 1 && (DRAFTER_HAS_STREAMS || !shared().pass.is_drafters()); }
 
 // Next in shared memory comes the scratch, which the blocks use in turn, and so is as large as the largest block's
 // `Scratch`. That type starts with the `Products` of projection.cuh, which every block needs. A block may write the
 // rest once it has received a value of its own round, since by then every warp is done with the block before.
-constexpr u32 SCRATCH_OFFSET = ceil_div(sizeof(Shared) + HAS_DRAFTER * sizeof(DrafterState), 128) * 128;
+constexpr u32 SCRATCH_OFFSET = ceil_div(STREAMS_OFFSET + (STREAMS > 1) * sizeof(StreamState), 128) * 128;
 
 template <class Scratch>
 DEVICE Scratch& scratch() {

@@ -97,6 +97,7 @@ DEVICE void turn_over(Consumer& self) {
   const Column column = column_at<COLUMNS>(self.launch, self.warp);
   const u32 count = shared().pass.spans[column.job].count;
   const bool is_first = column.live && column.index == 0;
+  share_pages(self);
   sync_consumers();  // the candidates are all there
   choose_and_report(self, column, count - 1);
   u32 kept = is_first ? count_confirmed(column.job, self.warp, count) : 1;

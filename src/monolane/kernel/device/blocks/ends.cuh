@@ -3,7 +3,7 @@
 
 #include "reduce.cuh"
 #include "candidates.cuh"
-#include "residual.cuh"
+#include "streams.cuh"
 
 namespace monolane {
 
@@ -36,12 +36,13 @@ struct Embedding {
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
     ++self.round;
+    if (has_streams()) start_streams(self);
     for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
       const u32 row = residual_row(local);
       u32 pair = look_up(self, weights, exists, column, row);
       if (!exists) return;
       if (S.scale != 1) pair = Half::pack(S.scale * Half::low(pair), S.scale * Half::high(pair));
-      send_residual<WIDTH>(self, column, row, pair);
+      if (!has_streams()) send_residual<WIDTH>(self, column, row, pair);
       shared().residual[column][local] = Half::low(pair);
       shared().residual[column][local + 1] = Half::high(pair);
     });

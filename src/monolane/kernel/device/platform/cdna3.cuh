@@ -117,6 +117,12 @@ DEVICE u32 add_shared(u32* word, u32 value) {
   return __hip_atomic_fetch_add(word, value, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
+DEVICE void count_in_shared(u32* counter) {
+  __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
+DEVICE void fence_between_sms() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N)));
 

@@ -141,6 +141,12 @@ DEVICE void poke_shared(T* word, T value) {
   *static_cast<volatile T*>(word) = value;
 }
 
+// Adds one to a counter in shared memory. A barrier must stand between that and its reading.
+DEVICE void count_in_shared(u32* counter) { atomicAdd(counter, 1); }
+
+// With a tagged word between two of these, the reader's SM sees all that the sender's had stored.
+DEVICE void fence_between_sms() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Memory that nothing writes during the launch.
 template <class T>
 DEVICE T load_constant(const void* address) {

@@ -107,6 +107,9 @@ inline void poke_system(u64* word, u64 value) {
   machine().maybe_fall_behind();
 }
 
+inline void count_in_shared(u32* counter) { ++*counter; }
+inline void fence_between_sms() {}
+
 template <class T>
 T load_constant(const void* address) {
   return *static_cast<const T*>(address);

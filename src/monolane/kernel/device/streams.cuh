@@ -1,0 +1,59 @@
+// A residual of several streams. Only connections know of them. One stands before each block and before the head: it
+// adds the last block's output to the streams, and sends the next block's input where that expects the residual.
+//
+// In between, `shared().residual` holds only a block's output, which is sent nowhere.
+#pragma once
+
+#include "residual.cuh"
+
+namespace monolane {
+
+// The first connection then finds the embedding in every stream.
+DEVICE void start_streams(const Consumer& self) {
+  StreamState& state = streams();
+  ROLLED for (int i = self.lane; i < STREAMS * LOCAL_ROWS; i += LANES)(&state.rows[self.warp][0][0])[i] = 0;
+  if (self.lane < STREAMS) state.write[self.warp][self.lane] = 1;
+  if (self.lane < STREAMS * STREAMS) state.carry[self.warp][self.lane / STREAMS][self.lane % STREAMS] = 0;
+}
+
+// Adds the last output to the streams, and calls `visit(column, local, stream, low, high)` with each new pair of rows.
+// Unless the streams are MIXED, each is carried over as it is.
+template <int WIDTH, bool MIXED, class Visit>
+DEVICE void join_output(Consumer& self, Visit visit) {
+  sync_consumers();  // the output's rows are all there
+  StreamState& state = streams();
+  for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
+    if (!exists) return;
+    float joined[STREAMS][2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      UNROLL for (int to = 0; to < STREAMS; ++to) {
+        float sum = MIXED ? 0 : state.rows[column][to][local + i];
+        UNROLL for (int from = 0; from < STREAMS && MIXED; ++from) {
+          sum = fmaf(state.carry[column][from][to], state.rows[column][from][local + i], sum);
+        }
+        joined[to][i] = fmaf(state.write[column][to], shared().residual[column][local + i], sum);
+      }
+      shared().residual[column][local + i] = 0;
+    }
+    UNROLL for (int to = 0; to < STREAMS; ++to) {
+      visit(column, local, to, joined[to][0], joined[to][1]);
+      UNROLL for (int i = 0; i < 2; ++i) state.rows[column][to][local + i] = joined[to][i];
+    }
+  });
+}
+
+// Sends the next block's input, which is the sum of `term(column, stream, local)` over the streams.
+template <int WIDTH, class Term>
+DEVICE void send_input(Consumer& self, Term term) {
+  for_each_pair<WIDTH>(self, [&](bool exists, u32 column, u32 local) {
+    if (!exists) return;
+    float sums[2] = {};
+    UNROLL for (int i = 0; i < 2 * STREAMS; ++i) sums[i % 2] += term(column, i / 2, local + i % 2);
+    send_residual<WIDTH>(self, column, residual_row(local), Half::pack(sums[0], sums[1]));
+  });
+}
+
+// How many tiles of the residual this SM holds.
+DEVICE u32 held_tiles() { return u32(RESIDUAL_TILES + SMS - 1 - sm_index()) / SMS; }
+
+}  // namespace monolane
