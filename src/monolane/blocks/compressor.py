@@ -91,7 +91,7 @@ class Compressor:
             gates = torch.zeros_like(values)
         if self.overlaps:
             values, gates = self._with_earlier(values, 0), self._with_earlier(gates, -torch.inf)
-        return gates.softmax(dim=1).mul_(values).sum(dim=1)[first - earliest :]
+        return torch.sum(gates.softmax(dim=1) * values, dim=1)[first - earliest :]
 
     def _with_earlier(self, groups: Tensor, nothing: float) -> Tensor:
         """Each group's second halves, after the first halves of the group before it."""
