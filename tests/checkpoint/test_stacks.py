@@ -10,7 +10,7 @@ from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.random import RandomTensors
 from monolane.weights import tiles
 from monolane.weights.codes import joined, mxfp4_codes
-from monolane.weights.formats import MXFP4
+from monolane.weights.formats import MXFP4, SYMMETRIC_INT4
 from tests.support.quantized import write_quantized
 
 CPU = torch.device("cpu")
@@ -52,8 +52,11 @@ def test_mxfp4_lies_where_the_kernel_reads_it():
             assert read[row, column] == (-size if code >= 8 else size)
 
 
-def test_random_codes_have_the_spread_of_random_weights():
-    plain, drawn = (next(RandomTensors(torch.float32, mxfp4=m).slabs(DOWN, (64, 2880), CPU)) for m in (False, True))
+@pytest.mark.parametrize("format", [MXFP4, SYMMETRIC_INT4], ids=str)
+def test_random_codes_have_the_spread_of_random_weights(format):
+    sources = (RandomTensors(torch.float32, format_of=rule) for rule in (None, lambda *_: format))
+    plain, drawn = (next(source.slabs(DOWN, (64, 2880), CPU)) for source in sources)
+    assert drawn.format == format
     assert 0.7 < drawn.weights().std() / plain.std() < 1.42
 
 

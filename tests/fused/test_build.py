@@ -9,8 +9,8 @@ pytest.importorskip("cuda.bindings.nvrtc")
 BF16 = torch.bfloat16
 
 
-def products_of(coding, routed=False, fp8_inputs=False):
-    layout = blocking.Layout(4096, 4096, 16, coding, 64 if coding == "plain" else 128, fp8_inputs)
+def products_of(coding, routed=False, fp8_inputs=False, group=128):
+    layout = blocking.Layout(4096, 4096, 16, coding, 64 if coding == "plain" else group, fp8_inputs)
     blockings = [blocking.routed_blocking(layout)] if routed else blocking.blockings(layout)
     return [products.kernel(layout, BF16, products.Gate(), False, routed, each) for each in blockings]
 
@@ -19,6 +19,7 @@ KERNELS = {
     "plain": products_of("plain"),
     "fp8 inputs": products_of("fp8", fp8_inputs=True)[-1:],
     **{f"{coding} experts": products_of(coding, routed=True) for coding in ("fp8", "int8", "int4", "mxfp4", "nvfp4")},
+    "symmetric int4 experts": products_of("symmetric_int4", routed=True, group=32),
     "long products": [gemm.kernel(16, True, BF16), gemm.kernel(0, False, BF16)],
     "attention": [paged_attention.kernel(4, 8, size, 16, BF16) for size in paged_attention.BLOCKINGS],
 }

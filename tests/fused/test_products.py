@@ -16,7 +16,7 @@ from monolane.fused.products import Gate
 from monolane.jobs import Chunk
 from monolane.prefill.batches import BatchShape
 from monolane.weights.codes import mxfp4_codes, weights_of
-from monolane.weights.formats import MXFP4, NVFP4, Format
+from monolane.weights.formats import MXFP4, NVFP4, SYMMETRIC_INT4, Format
 from monolane.weights.matrix import PlainMatrix
 from monolane.weights.parameters import Weights
 from monolane.weights.quantize import quantize
@@ -56,6 +56,8 @@ def slow(*case):
         slow(Format("fp8", 32), 16, 192, FP16),
         slow(Format("int4", 64), 8, 256, BF16),
         slow(Format("int4", 128), 16, 128, FP16),
+        slow(SYMMETRIC_INT4, 16, 256, BF16),
+        slow(SYMMETRIC_INT4, 16, 192, FP16),
         slow(MXFP4, 12, 288, FP16),
         slow(Format("int8", 64), 12, 192, BF16),
         slow(NVFP4, 16, 256, BF16),

@@ -17,7 +17,7 @@ from monolane.jobs import Chunk
 from monolane.prefill.batches import BatchShape, batch_of
 from monolane.weights import tiles
 from monolane.weights.codes import mxfp4_codes
-from monolane.weights.formats import MXFP4, Format
+from monolane.weights.formats import MXFP4, SYMMETRIC_INT4, Format
 from monolane.weights.matrix import PlainMatrix
 from monolane.weights.parameters import Weights
 from monolane.weights.quantize import quantize
@@ -99,7 +99,9 @@ def test_unpacking_gives_exactly_the_weights_whole_or_in_pieces(both, format, ti
             assert torch.equal(product, plain.values.T)
 
 
-@pytest.mark.parametrize(("format", "tile_rows"), [(None, 16), (FORMATS[1], 8), (MXFP4, 16), (MXFP4, 12)], ids=str)
+@pytest.mark.parametrize(
+    ("format", "tile_rows"), [(None, 16), (FORMATS[1], 8), (MXFP4, 16), (MXFP4, 12), (SYMMETRIC_INT4, 16)], ids=str
+)
 def test_each_run_gets_exactly_the_weights_of_its_expert(both, format, tile_rows, monkeypatch):
     monkeypatch.setattr(tiles, "_GROUPED_ROWS", 8)
     count, height, columns = 4, 48, 288

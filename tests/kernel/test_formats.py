@@ -98,7 +98,17 @@ def test_a_mix_of_formats_is_within_the_bound_on_two_ranks_in_passes_of_both_wid
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("variant", ["block-fp8-128", "w4a16-zeros-32", "awq-128", "gptq-int8-zeros-64", "ct-mxfp4"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "block-fp8-128",
+        "w4a16-zeros-32",
+        "awq-128",
+        "gptq-int8-zeros-64",
+        "ct-mxfp4",
+        pytest.param("w4a16-32", marks=pytest.mark.slow),
+    ],
+)
 def test_published_formats_are_within_the_bound(variant, machine, tmp_path):
     """Their head is plain, and their groups need not divide a row."""
     folder = write_quantized(tmp_path, variant, "qwen2", num_hidden_layers=1)

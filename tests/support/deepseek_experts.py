@@ -10,7 +10,6 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Spars
 
 from monolane.check import reference
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.random import RandomTensors
 from monolane.models import describe, with_formats
 from monolane.models.deepseek_experts import deepseek_experts
 from monolane.models.model import Model
@@ -28,6 +27,10 @@ INT4_EXPERTS = {
 CASES = {
     "glm": ("deepseek_v3", {}),
     "kimi": ("deepseek_v3", {"n_routed_experts": 131, "num_experts_per_tok": 5, "quantization_config": INT4_EXPERTS}),
+    "long rows": (
+        "deepseek_v3",
+        {"hidden_size": 7168, "moe_intermediate_size": 96, "num_hidden_layers": 1, "quantization_config": INT4_EXPERTS},
+    ),
     "groups": ("deepseek_v3", {"n_routed_experts": 72, "n_group": 6, "topk_group": 2, "num_experts_per_tok": 4}),
     "two shared, not normalised": ("deepseek_v3", {"n_shared_experts": 2, "norm_topk_prob": False}),
     "none shared": ("deepseek_v3", {"n_shared_experts": 0}),
@@ -47,11 +50,15 @@ def mixture(folder, monkeypatch, case, **changes):
     family, settings = CASES[case]
     settings = _SIZES | (_V4 if family == "deepseek_v4" else _V3) | settings | changes
     llama = DEFAULTS | {"model_type": "llama", "quantization_config": settings.pop("quantization_config", None)}
+    llama |= {
+        "head_dim": 16,
+        **{key: settings.pop(key) for key in ("hidden_size", "num_hidden_layers") if key in settings},
+    }
     (folder / "config.json").write_text(json.dumps(llama))
     config = AutoConfig.for_model(family, **settings, **{key: llama[key] for key in ("hidden_size", "vocab_size")})
     config._experts_implementation = "eager"
     checkpoint = Checkpoint.open(folder, random_weights=True)
-    checkpoint.__dict__["tensors"] = RandomTensors(torch.bfloat16, experts=config.n_routed_experts)
+    checkpoint.__dict__["tensors"] = replace(checkpoint.tensors, experts=config.n_routed_experts)
     model = describe(checkpoint)
     stages = list(model.stages)
     for layer in range(llama["num_hidden_layers"]):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monolane.weights import tiles
-from monolane.weights.formats import GROUPS, NVFP4, Format
+from monolane.weights.formats import GROUPS, NVFP4, SYMMETRIC_INT4, Format
 from monolane.weights.quantize import quantize
 
 FORMATS = [Format(kind, group) for kind in ("fp8", "int8", "int4") for group in GROUPS]
@@ -58,9 +58,9 @@ def test_every_weight_lies_where_the_kernel_looks_and_padding_means_zero(format,
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("format", [*FORMATS, NVFP4], ids=str)
+@pytest.mark.parametrize("format", [*FORMATS, NVFP4, SYMMETRIC_INT4], ids=str)
 def test_reading_and_multiplying_in_pieces_round_each_weight_once(format, dtype, device, monkeypatch):
-    matrix, _, weights = packed(format, 16 if format == NVFP4 else 12, dtype, device)
+    matrix, _, weights = packed(format, 16 if format.needs_full_tiles else 12, dtype, device)
     weights, identity = weights.to(dtype), torch.eye(COLUMNS, dtype=dtype, device=device)
     rows = torch.tensor([26, 0, 13], device=device)
     assert torch.equal(matrix.read(rows), weights[rows])

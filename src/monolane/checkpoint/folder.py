@@ -34,7 +34,6 @@ _NEVER_QUANTISED = tuple(
     f".{module}.weight"
     for module in ("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
 )
-_LANE_GAINS = "norm.scale"  # [lane, value], and no matrix
 _NESTED = ("qwen3_5", "qwen3_5_moe")  # the language model is one part of these, beside a vision tower
 _HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and Qwen3-Next's
@@ -99,7 +98,7 @@ class Checkpoint:
         if kind not in get_args(Kind):
             raise MonolaneError(f"quantization must be one of {', '.join(get_args(Kind))}, not {kind!r}")
         stored = {scheme.kind for scheme in self.schemes.targets.values()} if self.schemes else set()
-        if kind != "int4" and stored == {kind}:
+        if kind != "int4" and self.schemes and (stored == {kind} or self.schemes.method == kind):
             return self  # in vLLM, the same word also names the format of a checkpoint that has it already
         if already := self.schemes.method if self.schemes and (stored or self._mxfp4) else self.quantization:
             raise MonolaneError(f"{self.name} is already quantised ({already}): load it without quantization={kind}")
@@ -132,16 +131,24 @@ class Checkpoint:
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
-        if len(shape) != 2 or name.endswith((*_NEVER_QUANTISED, _LANE_GAINS)):
+        if len(shape) != 2 or not name.endswith(".weight") or name.endswith(_NEVER_QUANTISED):
             return None
         if self.quantization:
             return Format.dividing(self.quantization, shape[1])
         if isinstance(self.files, QuantizedFiles | StackedFiles):
             return self.files.format_of(name, shape)
+        return self._expected_format(name, shape)
+
+    def _expected_format(self, name: str, shape: tuple[int, ...]) -> Format | None:
+        """That which the config gives a matrix, and so that of random weights."""
         if self._mxfp4:
             return MXFP4 if STACK in name else None
-        scheme = self.schemes and self.schemes.expected(name.removesuffix(".weight"))  # for random weights
-        return scheme.format(shape[1]) if scheme else None
+        scheme = self.schemes.expected(name.removesuffix(".weight")) if self.schemes else None
+        if scheme is None:
+            return None
+        # compressed-tensors stores scales in the model's type, and the other tools in FP16.
+        bf16_scales = scheme.packing == "weight_packed" and self.stored_dtype == torch.bfloat16
+        return scheme.format(shape[1], bf16_scales=bf16_scales)
 
     @cached_property
     def files(self) -> TensorFiles | QuantizedFiles | StackedFiles | LaneFiles | None:
@@ -176,11 +183,15 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> TensorSource:
-        if self.files and self.quantization in ("int4", "nvfp4"):
+        clamped = getattr(self.config, "swiglu_limit", None)  # then a neuron's up cannot be scaled
+        if self.files and self.quantization in ("int4", "nvfp4") and not clamped:
             return BalancedTensors(self.files, self.config.hidden_size)
         experts = getattr(self.config, expert_count_key(self.config), 0)
         return self.files or RandomTensors(
-            self.stored_dtype, mxfp4=self._mxfp4, less_one=self.config.model_type in _HYBRID, experts=experts
+            self.stored_dtype,
+            format_of=self._expected_format,
+            less_one=self.config.model_type in _HYBRID,
+            experts=experts,
         )
 
     @property

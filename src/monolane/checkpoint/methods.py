@@ -23,6 +23,9 @@ SETTINGS_FILES = {
 INSTEAD = "use the model's FP8, NVFP4, AWQ or GPTQ build, or its 16-bit one with or without --quantization"
 
 _SKIP_KEYS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
+_ROUTED_EXPERTS = PATTERN + r".*\.experts\."
+# The compressors' projections and the weights of the indexer's heads, by DeepSeek's names and by transformers'.
+_V4_PLAIN = PATTERN + r".*\.(compressor\.(indexer\.)?(wkv|wgate|kv_proj|gate_proj)|weights_proj)$"
 _INTEGERS: dict[int, Coding] = {4: "int4", 8: "int8"}
 _MODELOPT = {
     "FP8": Scheme("fp8", None, None),
@@ -77,8 +80,10 @@ def read_schemes(config: _Settings, path: Path) -> Schemes | None:
         settings = _object(found, "quantization_config")
         _refuse_extras(settings)
         match method := _method(settings):
+            case "fp8" if config.get("model_type") == "deepseek_v4":
+                targets = _deepseek_v4(config.get("expert_dtype") or settings.get("expert_dtype"), settings)
             case "fp8":
-                targets: _Targets = {LINEAR: _block_fp8(settings)}
+                targets = {LINEAR: _block_fp8(settings)}
             case "awq":
                 targets = {LINEAR: _awq(settings)}
             case "gptq":
@@ -134,6 +139,14 @@ def _block_fp8(settings: _Settings) -> Scheme:
     _refuse_embeddings(settings.get("modules_to_convert"))
     block = settings.get("weight_block_size")
     return Scheme("fp8", None, None) if block is None else Scheme("fp8", *_block(block, "weight_block_size"))
+
+
+def _deepseek_v4(expert_dtype: object, settings: _Settings) -> _Targets:
+    """Its config lists none of the matrices that stay at 16 bits, and its first ones did not mention the FP4 either."""
+    if expert_dtype not in (None, "fp4", "fp8"):
+        raise _UnsupportedError(f"expert_dtype={expert_dtype!r} ('fp4' and 'fp8' load)")
+    experts: _Targets = {} if expert_dtype == "fp8" else {_ROUTED_EXPERTS: Scheme("mxfp4", 1, MXFP4_BLOCK)}
+    return experts | {_V4_PLAIN: None, LINEAR: _block_fp8(settings)}
 
 
 def _awq(settings: _Settings) -> Scheme:

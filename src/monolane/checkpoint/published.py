@@ -15,6 +15,7 @@ from monolane.weights.codes import (
     SLAB_BYTES,
     Codes,
     Slab,
+    e8m0_values,
     in_groups,
     int_scales,
     mxfp4_codes,
@@ -29,8 +30,11 @@ _SLAB_ROWS = 8  # a slab has a multiple, so that it ends with a whole word of ze
 _FP8_NAN = 0x7F  # with either sign
 _FP8_TYPE = "F8_E4M3"
 _E4M3_SHIFT = 128  # times this, each of NVFP4's scales is a normal number of the E5M3 that holds it
-_CODE_TYPES = {"fp8": _FP8_TYPE, "int8": "I8", "mxfp4": "U8", "nvfp4": "U8"}  # unless integers are packed in words
-_BLOCK_SCALE_TYPES = {"mxfp4": "U8", "nvfp4": _FP8_TYPE}
+_E8M0_TYPE = "F8_E8M0"  # a byte that is a power of two
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+# Unless integers are packed in words.
+_CODE_TYPES = {"fp8": (_FP8_TYPE,), "int8": ("I8",), "mxfp4": ("U8", "I8"), "nvfp4": ("U8",)}
+_BLOCK_SCALE_TYPES = {"mxfp4": ("U8", _E8M0_TYPE), "nvfp4": (_FP8_TYPE,)}
 _ORDERS = ("g_idx", "weight_g_idx")  # each column's group
 # Activations and the KV cache stay at 16 bits, so their scales have no use. The shape is the config's.
 _PASSED_OVER = frozenset(
@@ -50,6 +54,10 @@ class _Stored:
     zeros: str | None = None
     factor: str | None = None  # NVFP4's second scale
     order: str | None = None
+    scale_type: str | None = None  # as safetensors spells it, unless the tensor is missing
+
+    def format(self, columns: int) -> Format:
+        return self.scheme.format(columns, bf16_scales=self.scale_type == "BF16")
 
     @property
     def transposed(self) -> bool:
@@ -77,13 +85,13 @@ class QuantizedFiles:
         self.names = {name for name in files.names if name.rpartition(".")[2] not in _PASSED_OVER}
         for name in files.names:
             module, _, role = name.rpartition(".")
-            in_bytes = role == "weight" and files.type_of(name) in _CODE_TYPES.values()
+            in_bytes = role == "weight" and any(files.type_of(name) in types for types in _CODE_TYPES.values())
             if in_bytes or role in ("qweight", "weight_packed"):
                 self._add(module, role)
         self.names |= self._matrices.keys()
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
-        return self._matrices[name].scheme.format(shape[-1]) if name in self._matrices else None
+        return self._matrices[name].format(shape[-1]) if name in self._matrices else None
 
     def equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
         return self._matrices.keys().isdisjoint((first, second)) and self._files.equal(first, second, shape)
@@ -99,17 +107,17 @@ class QuantizedFiles:
         order = -1 if stored.transposed else 1
         row_words, column_words = (-(-count * stored.bits // _WORD_BITS) for count in shape)
         if not stored.in_words:
-            check(stored.codes, (rows, columns * stored.bits // 8), (_CODE_TYPES[scheme.kind],))
+            check(stored.codes, (rows, columns * stored.bits // 8), _CODE_TYPES[scheme.kind])
         else:
             words = (row_words, columns) if scheme.packing == "awq" else (rows, column_words)
             check(stored.codes, words[::order], ("I32",))
         blocks = -(-rows // (scheme.block_rows or rows)), -(-columns // (scheme.block_columns or columns))
         if scheme.kind in _BLOCK_SCALE_TYPES:
-            check(stored.scales, blocks, (_BLOCK_SCALE_TYPES[scheme.kind],))
+            check(stored.scales, blocks, _BLOCK_SCALE_TYPES[scheme.kind])
         elif stored.transposed:
             check(stored.scales, blocks[::-1])
         else:
-            self._check_loosely(stored.scales, blocks)
+            self._check_loosely(stored.scales, blocks, (*_FLOAT_TYPES, _E8M0_TYPE))
         if stored.zeros:
             check(stored.zeros, (row_words, blocks[1])[::order], ("I32",))
         if stored.factor:
@@ -148,19 +156,22 @@ class QuantizedFiles:
             usual = self._schemes.method == "fp8" and (scheme.block_columns or scales not in present)
             if usual or (scales not in present and f"{scales}_inv" in present):
                 scales += "_inv"
+            if f"{module}.scale" in present and scales not in present:  # DeepSeek's own name
+                scales = f"{module}.scale"
             stored = _Stored(scheme, codes, scales, f"{module}.weight_zero_point" if scheme.zero_points else None)
         if scheme.kind == "nvfp4":
             stored = replace(stored, factor=f"{module}.weight_{'scale_2' if role == 'weight' else 'global_scale'}")
         order = next((f"{module}.{each}" for each in _ORDERS if f"{module}.{each}" in present), None)
-        self._matrices[f"{module}.weight"] = replace(stored, order=order)
+        scale_type = self._files.type_of(stored.scales) if stored.scales in present else None
+        self._matrices[f"{module}.weight"] = replace(stored, order=order, scale_type=scale_type)
         self.names -= {codes, stored.scales, stored.zeros, stored.factor, order}
 
-    def _check_loosely(self, name: str, shape: tuple[int, ...]) -> None:
+    def _check_loosely(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = _FLOAT_TYPES) -> None:
         """Tools differ in the axes of size one that they give their scales."""
         stored = self._files.shape_of(name)
         same = [size for size in stored if size != 1] == [size for size in shape if size != 1]
         same = same and (shape[0] == 1 or stored[0] == shape[0])
-        self._files.check(name, stored if same else shape)
+        self._files.check(name, stored if same else shape, types)
 
     def _refuse_reordering(self, name: str, group: int) -> None:
         groups = self._files.read(name, (), torch.device("cpu"))
@@ -168,7 +179,7 @@ class QuantizedFiles:
             raise MonolaneError(f"activation reordering is not supported: tensor {name} reorders the columns")
 
     def _read(self, stored: _Stored, rows: slice, shape: tuple[int, ...], device: torch.device) -> Codes:
-        columns, format = shape[1], stored.scheme.format(shape[1])
+        columns, format = shape[1], stored.format(shape[1])
         codes = self._codes(stored, rows, device)[:, :columns]
         if format.block:
             return self._with_block_scales(stored, codes, rows)
@@ -202,6 +213,7 @@ class QuantizedFiles:
     def _with_block_scales(self, stored: _Stored, codes: Tensor, rows: slice) -> Codes:
         scales = self._files.read(stored.scales, (rows,), codes.device)
         if stored.factor is None:
+            scales = scales.view(torch.uint8)
             if (scales == MXFP4_NAN).any():
                 raise MonolaneError(f"tensor {stored.scales} holds a scale that is NaN")
             return mxfp4_codes(codes, scales)
@@ -223,6 +235,8 @@ class QuantizedFiles:
         else:  # where one block covers all rows, its axis may be missing
             scales = self._files.read(stored.scales, (blocks,) if block_rows < height else (), device)
             scales = scales.reshape(blocks.stop - blocks.start, -1)
+        if stored.scale_type == _E8M0_TYPE:  # whose NaN becomes infinite
+            scales = e8m0_values(scales.view(torch.uint8))
         if not scales.isfinite().all():
             raise MonolaneError(f"tensor {stored.scales} holds a scale that is not finite")
         return scales.float()[torch.arange(rows.start, rows.stop, device=device) // block_rows - blocks.start]

@@ -3,14 +3,14 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from monolane.checkpoint.source import EXPERT_TABLE, STACK, Band
-from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes
-from monolane.weights.formats import MXFP4_BLOCK
+from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes, symmetric_int4_codes
+from monolane.weights.formats import MXFP4, MXFP4_BLOCK, SYMMETRIC_INT4, Format
 
 # Attention scores get this squared as their deviation. With flat attention, even zeroed keys hardly move the logits.
 _QUERY_KEY_GAIN = 1.8
@@ -34,6 +34,7 @@ _DRAFTER_DISTRIBUTIONS = {
 }
 _DYNAMIC_KERNEL_GAIN = 0.3
 _MXFP4_RMS = 3.87  # of codes drawn evenly, times scales of 1/2, 1 and 2
+_INT4_RMS = 4.5  # of codes drawn evenly from -7 to 7, times scales drawn evenly from 1/2 to 3/2
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class RandomTensors:
 
     dtype: torch.dtype
     seed: int = 0
-    mxfp4: bool = False  # the experts' matrices come as codes
+    # Where it gives the experts' matrices a format that can be drawn as codes, they are, which is far quicker.
+    format_of: Callable[[str, tuple[int, ...]], Format | None] | None = None
     less_one: bool = False  # norms but DeltaNet's own are stored as their gains less one
     experts: int = 0  # of a layer, for a table of their numbers
 
@@ -72,8 +74,11 @@ class RandomTensors:
         mean, deviation = _distribution(name, shape)
         if self.less_one and _NORM.search(name) and ".linear_attn." not in name:
             mean -= 1
-        if self.mxfp4 and STACK in name and len(shape) == 2:
-            yield from _mxfp4_slabs(shape, deviation, generator)
+        format = self.format_of(name, shape) if self.format_of and STACK in name and len(shape) == 2 else None
+        if format in _DRAWN_AS_CODES and not shape[1] % MXFP4_BLOCK:
+            step = max(1, SLAB_BYTES // shape[1])
+            for first in range(0, shape[0], step):
+                yield _DRAWN_AS_CODES[format](min(step, shape[0] - first), shape[1], deviation, generator)
             return
         rows = max(1, SLAB_BYTES // (math.prod(shape[1:]) * torch.float32.itemsize))
         for first in range(0, shape[0], rows):
@@ -81,14 +86,23 @@ class RandomTensors:
             yield slab.normal_(mean, deviation, generator=generator).to(self.dtype)
 
 
-def _mxfp4_slabs(shape: tuple[int, ...], deviation: float, generator: torch.Generator) -> Iterator[Codes]:
-    def draw(low: int, high: int, *size: int) -> torch.Tensor:
-        return torch.randint(low, high + 1, size, dtype=torch.uint8, device=generator.device, generator=generator)
+def _mxfp4(rows: int, columns: int, deviation: float, generator: torch.Generator) -> Codes:
+    scale = 127 + round(math.log2(deviation / _MXFP4_RMS))
+    codes = _bytes(0, 15, (rows, columns), generator)
+    return mxfp4_codes(codes, _bytes(scale - 1, scale + 1, (rows, columns // MXFP4_BLOCK), generator))
 
-    scale, step = 127 + round(math.log2(deviation / _MXFP4_RMS)), max(1, SLAB_BYTES // shape[1])
-    for first in range(0, shape[0], step):
-        rows = min(step, shape[0] - first)
-        yield mxfp4_codes(draw(0, 15, rows, shape[1]), draw(scale - 1, scale + 1, rows, shape[1] // MXFP4_BLOCK))
+
+def _symmetric_int4(rows: int, columns: int, deviation: float, generator: torch.Generator) -> Codes:
+    codes = _bytes(1, 15, (rows, columns // SYMMETRIC_INT4.group, SYMMETRIC_INT4.group), generator)
+    scales, mean = codes.new_empty(codes.shape[:2], dtype=torch.bfloat16), deviation / _INT4_RMS
+    return symmetric_int4_codes(codes, scales.uniform_(mean / 2, mean * 3 / 2, generator=generator))
+
+
+def _bytes(low: int, high: int, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(low, high + 1, shape, dtype=torch.uint8, device=generator.device, generator=generator)
+
+
+_DRAWN_AS_CODES = {MXFP4: _mxfp4, SYMMETRIC_INT4: _symmetric_int4}
 
 
 def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from monolane.weights.formats import GROUPS, Coding, Format
+from monolane.weights.formats import GROUPS, SYMMETRIC_INT4, Coding, Format
 
 LINEAR = "Linear"  # as a target, every matrix of the layers that no other target names
 PATTERN = "re:"  # how a target or a skipped name starts if it is a regular expression
@@ -26,10 +26,12 @@ class Scheme:
     zero_points: bool = False
     packing: Packing = "weight"
 
-    def format(self, columns: int) -> Format:
+    def format(self, columns: int, *, bf16_scales: bool = False) -> Format:
         """A scale that serves more than one of our groups is repeated in each."""
         if self.kind in ("mxfp4", "nvfp4") or not self.block_columns:
             return Format.dividing(self.kind, columns)
+        if bf16_scales and self.kind == "int4" and self.block_columns == SYMMETRIC_INT4.group and not self.zero_points:
+            return SYMMETRIC_INT4
         return Format(self.kind, min(self.block_columns, GROUPS[0]))
 
 
@@ -49,7 +51,7 @@ class Schemes:
             return None
         if module == "lm_head":  # publishers nearly always leave it alone, and name it if they do not
             return self._named(module)
-        return self.of(module) if ".layers." in module else None
+        return self.of(module) if ".layers." in f".{module}" else None
 
     def skips(self, module: str) -> bool:
         """An entry is a pattern, or whole pieces of a name, in which a star stands for anything."""

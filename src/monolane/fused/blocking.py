@@ -10,7 +10,7 @@ _FP8_TOKENS = 128  # up to here a product waits for its weights, so FP8 inputs w
 _FP8_TOKEN_STEP = 64
 _PANEL_COLUMNS = 64
 _MOST_SPLITS = 16
-_BITS = {"plain": 16, "fp8": 8, "int8": 8, "int4": 4, "mxfp4": 4, "nvfp4": 4}
+_BITS = {"plain": 16, "fp8": 8, "int8": 8, "int4": 4, "symmetric_int4": 4, "mxfp4": 4, "nvfp4": 4}
 
 
 class Layout(NamedTuple):

@@ -16,7 +16,7 @@ def unpack(
     end: int,
     like: Tensor,
     stack: tuple[Tensor, int] | None = None,
-    mxfp4: bool = False,
+    coding: str = "plain",
 ) -> Tensor:
     """The rows from `first`, where a tile starts, to `end`, with the columns and the type of `like`.
 
@@ -31,7 +31,7 @@ def unpack(
     out = like.new_empty((experts * rows, columns))
     grid = (-(-rows // tile_rows), -(-columns // _COLUMNS), experts)
     sizes = (first // tile_rows, height // tile_rows, rows, tile_rows // 4, columns)
-    _unpack[grid](memory, ends, out, *sizes, bits, group, mxfp4, stack is not None, _COLUMNS)
+    _unpack[grid](memory, ends, out, *sizes, bits, group, coding, stack is not None, _COLUMNS)
     return out
 
 
@@ -47,7 +47,7 @@ def _unpack(
     columns: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    MXFP4: tl.constexpr,
+    CODING: tl.constexpr,
     STACKED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -59,7 +59,7 @@ def _unpack(
     CODES: tl.constexpr = 16 // BITS
     RUNS: tl.constexpr = COLUMNS // (8 * CODES)
     GROUP_RUNS: tl.constexpr = GROUP // (8 * CODES)
-    SCALE_HALVES: tl.constexpr = 0 if BITS == 16 else 2
+    SCALE_HALVES: tl.constexpr = 0 if BITS == 16 else 1 if CODING == "symmetric_int4" else 2
     tile_rows = tile_fours * 4  # so the compiler sees that records are aligned, and one build serves every height
     groups = (columns + GROUP - 1) // GROUP
     record_halves = tile_rows * (8 * GROUP_RUNS + SCALE_HALVES)
@@ -77,8 +77,12 @@ def _unpack(
     if BITS == 16:
         weights = halves.to(out.dtype.element_ty, bitcast=True)
     else:
-        scales = (record + tile_rows * (8 * GROUP_RUNS)).to(tl.pointer_type(tl.int32))
+        scales = record + tile_rows * (8 * GROUP_RUNS)
+        if SCALE_HALVES == 2:
+            scales = scales.to(tl.pointer_type(tl.int32))
         scale = tl.load(scales[None, :] + row, present[None, :] & (row < tile_rows), other=0)[:, :, None, None]
+        if SCALE_HALVES == 1:  # as the word of an INT4 whose zero point is 8
+            scale = scale.to(tl.int32) << 16 | 8
         words, eight = halves.to(tl.int32)[:, :, None, :], tl.arange(0, CODES)[None, None, :, None]
         codes = words >> eight * BITS
         if BITS == 8:
@@ -86,7 +90,7 @@ def _unpack(
             small = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
             steps = tl.where(codes & 0x7F == 0x7F, float("nan"), small.to(tl.float32) * 256.0)
             exact = steps * scale.to(tl.float32, bitcast=True)
-        elif MXFP4:
+        elif CODING == "mxfp4":
             # E2M1's bits go to the same fields of an FP32, as in formats.cuh, and there mean 2 ** -126 as much.
             kept = words >> eight // 3 * 10 & tl.where(eight < 3, 0xFFFF, 0x1B)
             small = kept * tl.where(eight < 3, 0x1_0000 << 3 * eight, 0x4108_0000) & (-1 << 31 | 7 << 22)

@@ -10,7 +10,7 @@ import torch
 from monolane.kernel.target import Target
 from monolane.models.model import Identity, Model, Stage
 from monolane.models.sharding import split
-from monolane.weights.formats import NVFP4, TILE_ROWS
+from monolane.weights.formats import TILE_ROWS
 
 _SHORT_TILE_ROWS = (12, 8)  # by fours, so that a group of scales keeps its alignment; below 8 a copy is too short
 _ALIGN_BYTES = 128
@@ -59,7 +59,8 @@ class Plan:
         for stage in self.model.all_stages:
             start, placements = end, {}
             for role, parameter in stage.block.parameters().items():
-                if parameter.tiling == "full" or parameter.columns is None or stage.formats.get(role) == NVFP4:
+                packed = stage.formats.get(role)
+                if parameter.tiling == "full" or parameter.columns is None or (packed and packed.needs_full_tiles):
                     tile_rows = TILE_ROWS
                 elif parameter.tiling == "residual":
                     tile_rows = self.residual_tile_rows
@@ -112,7 +113,7 @@ class Plan:
     def residual_tile_rows(self) -> int:
         """An SM adds to the same rows of the residual in every block. Stacked matrices must each be whole tiles."""
         hidden, stages = self.model.head.hidden, self.model.all_stages
-        if any(NVFP4 in stage.formats.values() for stage in stages):
+        if any(format.needs_full_tiles for stage in stages for format in stage.formats.values()):
             return TILE_ROWS
         rows = self.tile_rows(hidden, packed=any(stage.has_packed_output for stage in stages))
         heights = {

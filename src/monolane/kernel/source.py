@@ -117,7 +117,7 @@ class _Layout:
             "rows": parameter.rows,
             "columns": parameter.columns,
             "tile_rows": self.planned.placements[role].tile_rows,
-            "coding": f"Coding::{packed.kind.upper()}" if packed else None,
+            "coding": f"Coding::{packed.coding.upper()}" if packed else None,
             "group": packed.group if packed else None,
             "weights": self.offset(role),
             "bias": self.offset(f"{role}_bias"),

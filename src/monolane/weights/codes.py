@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monolane.weights.formats import MXFP4, MXFP4_BLOCK, NVFP4, NVFP4_BLOCK, Format, common_format
+from monolane.weights.formats import (
+    MXFP4,
+    MXFP4_BLOCK,
+    NVFP4,
+    NVFP4_BLOCK,
+    SYMMETRIC_INT4,
+    SYMMETRIC_ZERO,
+    Format,
+    common_format,
+)
 
 SLAB_BYTES = 64 << 20  # a load holds this much beside the weights, however large a tensor is
 FP8 = torch.float8_e4m3fn
@@ -114,6 +123,12 @@ def nibbles(packed: Tensor) -> Tensor:
     return torch.stack((pairs & INT4_MAX, pairs >> 4), dim=1).view(len(packed), -1)
 
 
+def symmetric_int4_codes(codes: Tensor, scales: Tensor) -> Codes:
+    """From uint8 [row, group, column in group] and BF16 [row, group]."""
+    zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+    return Codes(SYMMETRIC_INT4, codes.shape[1] * codes.shape[2], codes, scales.float(), zeros)
+
+
 def mxfp4_codes(codes: Tensor, scales: Tensor) -> Codes:
     """From uint8 [row, column] and [row, block]."""
     blocks = MXFP4.group // MXFP4_BLOCK
@@ -122,8 +137,12 @@ def mxfp4_codes(codes: Tensor, scales: Tensor) -> Codes:
 
 def mxfp4_weights(codes: Tensor, scales: Tensor) -> Tensor:
     """FP32 [..., 128] from codes of that shape and their uint8 scales [..., 4]."""
-    # A scale is an FP32's exponent, and the least is half of the least normal number.
-    return _e2m1_weights(codes, (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32))
+    return _e2m1_weights(codes, e8m0_values(scales))
+
+
+def e8m0_values(scales: Tensor) -> Tensor:
+    """FP32 from uint8. Each is an FP32's exponent, and the least is half of the least normal number."""
+    return (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
 def nvfp4_codes(codes: Tensor, scales: Tensor, factors: Tensor, *, divides: bool = False) -> Codes:

@@ -21,10 +21,11 @@ from monolane.weights.codes import (
     int_scales,
     mxfp4_codes,
     nvfp4_codes,
+    symmetric_int4_codes,
     weights_of,
     widened,
 )
-from monolane.weights.formats import MXFP4_BLOCK, NVFP4_BLOCK, Format
+from monolane.weights.formats import MXFP4_BLOCK, NVFP4_BLOCK, SYMMETRIC_INT4, SYMMETRIC_ZERO, Format
 
 _PIECE_VALUES = SLAB_BYTES // 8  # the work takes a few FP32 copies of a piece
 _LEAST_SCALE = 2.0**-100  # so that a group of zeros divides by something
@@ -78,6 +79,8 @@ def quantize(rows: Tensor, format: Format, importance: Tensor | None = None) -> 
         importance = torch.ones(rows.shape[1], dtype=torch.float32, device=rows.device)
     if format.block:
         return _nvfp4(rows, importance) if format.kind == "nvfp4" else _mxfp4(rows)
+    if format.symmetric:
+        return _symmetric_int4(rows)
     values = in_groups(rows, format.group).float()
     low, high = values.aminmax(dim=2, keepdim=True)
     if format.kind == "fp8":
@@ -126,6 +129,14 @@ def _mxfp4(rows: Tensor) -> Codes:
     exponents = (values.abs().amax(dim=2, keepdim=True) / _E2M1_MAX).clamp_(min=_LEAST_SCALE).log2_().ceil_()
     codes = _e2m1_codes(values / exponents.exp2()).flatten(1)
     return replace(mxfp4_codes(codes, (exponents[..., 0] + 127).to(torch.uint8)), columns=rows.shape[1])
+
+
+def _symmetric_int4(rows: Tensor) -> Codes:
+    """As with MXFP4, only random weights come here."""
+    values = in_groups(rows, SYMMETRIC_INT4.group).float()
+    scales = (values.abs().amax(dim=2) / (SYMMETRIC_ZERO - 1)).clamp_(min=_LEAST_SCALE).bfloat16()
+    codes = (values / scales[..., None]).round_().add_(SYMMETRIC_ZERO).to(torch.uint8)
+    return replace(symmetric_int4_codes(codes, scales), columns=rows.shape[1])
 
 
 def _nearest_e2m1(sizes: Tensor) -> Tensor:

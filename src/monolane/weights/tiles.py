@@ -13,7 +13,7 @@ from monolane import fused
 from monolane.fused import gemm, products
 from monolane.fused.blocking import Layout
 from monolane.weights.codes import FP8, Codes, Slab, mxfp4_weights, nvfp4_weights, weights_of
-from monolane.weights.formats import MXFP4, NVFP4, NVFP4_FACTOR_ROWS, TILE_ROWS, Format
+from monolane.weights.formats import NVFP4, NVFP4_FACTOR_ROWS, SYMMETRIC_ZERO, TILE_ROWS, Format
 from monolane.weights.matrix import Matrix, grouped_product
 
 _VEC_BYTES = 16  # of one row, which is what a lane hands to the tensor core's loader
@@ -39,12 +39,12 @@ def tiled(memory: Tensor, rows: int, columns: int, tile_rows: int, format: Forma
     records = memory.view(tiles, -(-columns // format.group), -1)
     code_bytes = tile_rows * format.group * format.bits // 8
     vecs = records[..., :code_bytes].unflatten(2, (-1, tile_rows, _VEC_BYTES)).permute(0, 3, 1, 2, 4)
+    assert tile_rows == TILE_ROWS or not format.needs_full_tiles
     if format == NVFP4:
-        assert tile_rows == TILE_ROWS
         scales = records[..., code_bytes:-_VEC_BYTES].view(torch.int64).transpose(1, 2)
         factors = records[..., -_VEC_BYTES:].view(torch.float32).transpose(1, 2)
         return PackedMatrix(rows, tile_rows, vecs, scales, columns, format, dtype, factors)
-    scales = records[..., code_bytes:].view(torch.int32).transpose(1, 2)
+    scales = records[..., code_bytes:].view(torch.bfloat16 if format.symmetric else torch.int32).transpose(1, 2)
     return PackedMatrix(rows, tile_rows, vecs, scales, columns, format, dtype)
 
 
@@ -177,6 +177,8 @@ class PackedMatrix(_Tiled):
     last four or eight bits hold an integer format's zero point. Column 8j + 2t + h of a vec lies in its 32-bit word t
     at bit 16h + bits * j, so that one shift and one mask give a lane the pair of columns that the tensor core wants.
 
+    Symmetric INT4 has a BF16 in place of that scale.
+
     MXFP4's codes lie as INT4's do but for `_MXFP4_PLACES`, and its scale is the group's four E8M0 bytes, the first
     columns' lowest.
 
@@ -186,7 +188,7 @@ class PackedMatrix(_Tiled):
     """
 
     vecs: Tensor  # a view of the records: uint8 [tile, row in tile, group, vec, 16]
-    scales: Tensor  # another: int32 [tile, row in tile, group], or int64 for NVFP4
+    scales: Tensor  # another: int32 [tile, row in tile, group], or int64 for NVFP4 and BF16 for symmetric INT4
     columns: int
     format: Format
     dtype: torch.dtype  # of what `read` gives
@@ -196,7 +198,6 @@ class PackedMatrix(_Tiled):
     def write(self, rows: Tensor, values: Slab) -> None:
         assert isinstance(values, Codes)
         assert values.format == self.format
-        scales = values.scales.view(self.scales.dtype).flatten(1)
         if self.format.bits == 8:
             halves = values.codes.unflatten(2, (-1, 2, 8))
         else:
@@ -205,7 +206,11 @@ class PackedMatrix(_Tiled):
         place = rows // self.tile_rows, rows % self.tile_rows
         vecs = halves.transpose(3, 4).flatten(3)
         self.vecs[place] = _move_bits(vecs, _MXFP4_PLACES) if self.format.block else vecs
-        self.scales[place] = scales if values.zeros is None else scales | values.zeros
+        if self.format.symmetric:
+            self.scales[place] = values.scales.to(self.scales.dtype)
+        else:
+            scales = values.scales.view(self.scales.dtype).flatten(1)
+            self.scales[place] = scales if values.zeros is None else scales | values.zeros
         if self.factors is not None and values.factors is not None:
             factors = values.factors.reciprocal() if values.divides else values.factors
             self.factors[place[0], place[1] // NVFP4_FACTOR_ROWS] = factors[:, None]
@@ -215,7 +220,7 @@ class PackedMatrix(_Tiled):
 
     @cached_property
     def in_place(self) -> products.Tiles | None:
-        layout = Layout(self.rows, self.columns, self.tile_rows, self.format.kind, self.format.group)
+        layout = Layout(self.rows, self.columns, self.tile_rows, self.format.coding, self.format.group)
         layout = layout._replace(fp8_inputs=self.fp8_inputs and layout.takes_fp8)
         taken = layout.suits and fused.takes_in_place(self.vecs.new_empty(0, dtype=self.dtype))
         return products.Tiles(self.vecs, layout, len(self.vecs) * self.vecs.stride(0)) if taken else None
@@ -228,7 +233,7 @@ class PackedMatrix(_Tiled):
 
     def _unpack_fused(self, first: int, end: int, x: Tensor, stack: tuple[Tensor, int] | None = None) -> Tensor:
         layout = (self.tile_rows, self.format.bits, self.format.group)
-        return fused.tiles.unpack(self.vecs, *layout, first, end, x, stack, mxfp4=self.format == MXFP4)
+        return fused.tiles.unpack(self.vecs, *layout, first, end, x, stack, self.format.coding)
 
     def _unpack(self, select: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
         """Each weight is worked out in FP32 and rounded once, as a dequantised checkpoint's would be."""
@@ -238,6 +243,8 @@ class PackedMatrix(_Tiled):
         if self.format.kind == "fp8":
             plain.view(*vecs.shape[:4], 2, 8).copy_(vecs.view(FP8).unflatten(4, (8, 2)).transpose(4, 5))
             plain.mul_(scales.view(torch.float32))
+        elif self.format.symmetric:
+            torch.mul(_nibbles(vecs).sub_(SYMMETRIC_ZERO), scales.float(), out=plain)
         elif self.format.has_zero_points:
             codes = vecs.unflatten(4, (8, 2)).transpose(4, 5).flatten(3) if self.format.bits == 8 else _nibbles(vecs)
             zero_mask = (1 << self.format.bits) - 1

@@ -12,7 +12,7 @@
 
 namespace monolane {
 
-enum class Coding { PLAIN, FP8, INT8, INT4, MXFP4, NVFP4 };
+enum class Coding { PLAIN, FP8, INT8, INT4, SYMMETRIC_INT4, MXFP4, NVFP4 };
 
 // In BF16, a scale that made up for all of the tiny power could overflow. So the weights stay smaller by this power.
 constexpr int HEADROOM = BFLOAT16 ? 32 : 0;
@@ -99,6 +99,20 @@ struct Unpacker<Coding::INT4> : Sizes<4> {
 
   DEVICE u32 pair(u32 word, int eight, int) const {
     return scale.times(subtract_pairs((word >> 4 * eight & 15 * BOTH_HALVES) | WHOLE, zero));
+  }
+};
+
+// The scale is a BF16, so in that type one product rounds a weight as a dequantised checkpoint has it.
+template <>
+struct Unpacker<Coding::SYMMETRIC_INT4> : Sizes<4, 2> {
+  static constexpr u32 WHOLE = Unpacker<Coding::INT4>::WHOLE;
+  SplitScale scale;
+
+  DEVICE void load(u32 address) { scale.set(as_float(load_word(address & ~3u) >> address % 4 * 8 << 16)); }
+
+  DEVICE u32 pair(u32 word, int eight, int) const {
+    const u32 steps = subtract_pairs((word >> 4 * eight & 15 * BOTH_HALVES) | WHOLE, 8 * BOTH_HALVES | WHOLE);
+    return BFLOAT16 ? multiply_pairs(steps, scale.high) : scale.times(steps);
   }
 };
 

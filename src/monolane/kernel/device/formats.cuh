@@ -8,6 +8,7 @@
 //   eight_of(step, half)         which eights of the warp's columns a step multiplies
 //   total(even, odd, ones, ...)  a group's sum, from those of its even steps, its odd steps, and its bare inputs
 //   SCALES                       how many scales a group's scale word holds
+//   ScaleWord                    its type
 //   SCALE_ROWS                   how many rows share that word
 //   ZERO_POINTS                  whether `total` needs the sum of the bare inputs
 //   BLOCK_SCALES                 whether each step's weights are also multiplied by a scale of their own
@@ -27,13 +28,14 @@ constexpr u32 INPUT_FACTORS = (u32(EXPONENT_BIAS + INPUT_EXPONENT) << Half::MANT
 
 DEVICE constexpr float power_of_two(int exponent) { return exponent == 0 ? 1 : 2 * power_of_two(exponent - 1); }
 
-enum class Coding { PLAIN, FP8, INT8, INT4, MXFP4, NVFP4 };
+enum class Coding { PLAIN, FP8, INT8, INT4, SYMMETRIC_INT4, MXFP4, NVFP4 };
 
 template <Coding>
 struct Format;
 
 template <>
 struct Format<Coding::PLAIN> {
+  using ScaleWord = u32;
   static constexpr int BITS = 16;
   static constexpr int SCALES = 1;
   static constexpr int CHAINS = 2;
@@ -95,6 +97,16 @@ struct Format<Coding::INT4> : Format<Coding::INT8> {
 
   static DEVICE float total(float even, float odd, float ones, u32 scale_word, int, float sum) {
     return add_group<BITS>(fmaf(odd, 1.0f / 16, even), ones, scale_word, sum);
+  }
+};
+
+// The zero point is always 8, and the scale is a BF16.
+template <>
+struct Format<Coding::SYMMETRIC_INT4> : Format<Coding::INT4> {
+  using ScaleWord = u16;
+
+  static DEVICE float total(float even, float odd, float ones, u32 scale_word, int, float sum) {
+    return fmaf(fmaf(ones, -8.0f, fmaf(odd, 1.0f / 16, even)), as_float(scale_word << 16), sum);
   }
 };
 

@@ -173,7 +173,8 @@ class Matvec {
       UNROLL for (int i = 0; i < LANE_ROWS; ++i) {
         const u32 row = clamped(self.lane / 4 + 8 * i);
         if (F::BLOCK_SCALES) codes.block_scales[group][i] = reinterpret_cast<const Pack<u32, 2>*>(scales)[row];
-        codes.scales[group][i] = reinterpret_cast<const u32*>(scales + T::BLOCK_SCALE_BYTES)[row / F::SCALE_ROWS];
+        const auto* words = reinterpret_cast<const typename F::ScaleWord*>(scales + T::BLOCK_SCALE_BYTES);
+        codes.scales[group][i] = words[row / F::SCALE_ROWS];
       }
     }
     return codes;

@@ -68,8 +68,9 @@ struct Tiling {
   static constexpr int GROUP_VECS = P.group / VEC_COLUMNS;
   static constexpr int GROUP_STEPS = P.group / STEP_COLUMNS;
   static constexpr int BLOCK_SCALE_BYTES = F::BLOCK_SCALES ? GROUP_STEPS * P.tile_rows : 0;
+  static constexpr int SCALE_WORD_BYTES = sizeof(typename F::ScaleWord);
   static constexpr int SCALE_WORDS = SCALED ? P.tile_rows / F::SCALE_ROWS : 0;
-  static constexpr int GROUP_BYTES = GROUP_VECS * VEC_STRIDE + BLOCK_SCALE_BYTES + 4 * SCALE_WORDS;
+  static constexpr int GROUP_BYTES = GROUP_VECS * VEC_STRIDE + BLOCK_SCALE_BYTES + SCALE_WORDS * SCALE_WORD_BYTES;
   static constexpr int PART_COLUMNS = ceil_div(P.columns, P.group) * P.group;
   static constexpr int STORED_COLUMNS = P.parts * PART_COLUMNS;
   static constexpr long long TILE_BYTES = STORED_COLUMNS / P.group * GROUP_BYTES;

@@ -39,12 +39,15 @@ union ExpertsProducts {
 
 template <ExpertsSpec S>
 class Experts {
-  template <int WIDTH>
-  static constexpr Projection GATE_UP = with_batches_of(S.gate_up, WIDTH == 1 ? BATCH_TURNS : WIDE_GATE_UP_TURNS);
-  template <int WIDTH>
-  static constexpr Projection DOWN = with_batches_of(S.down, WIDTH == 1 ? BATCH_TURNS : WIDE_DOWN_TURNS);
   using GateUp = Tiling<S.gate_up>;
   using Down = Tiling<S.down>;
+  // A narrow pass's gate and up have long batches too, if each would fetch the input again.
+  static constexpr int NARROW_TURNS =
+      GateUp::CHUNKS > GateUp::WINDOW_CHUNKS&& GateUp::MOST_TILES > BATCH_TURNS ? WIDE_DOWN_TURNS : BATCH_TURNS;
+  template <int WIDTH>
+  static constexpr Projection GATE_UP = with_batches_of(S.gate_up, WIDTH == 1 ? NARROW_TURNS : WIDE_GATE_UP_TURNS);
+  template <int WIDTH>
+  static constexpr Projection DOWN = with_batches_of(S.down, WIDTH == 1 ? BATCH_TURNS : WIDE_DOWN_TURNS);
   static constexpr int CHOSEN_EXPERTS = S.down.parts;
   using Apart = SharedExpert<S.apart, S.gate>;
   using Routing = Router<S.routing, S.sharing, Apart::EXISTS, ExpertsProducts>;
@@ -193,7 +196,11 @@ class Experts {
         send(gated_of(self, output.column).words + word_of<1>(0, first + index), pair, self.round);
       });
     };
+    // Longer batches lie elsewhere in the scratch than those of the products before and after, so barriers part them.
+    constexpr bool OWN_LAYOUT = WIDTH == 1 && NARROW_TURNS != BATCH_TURNS;
+    if (OWN_LAYOUT) sync_consumers();
     Matvec<GATE_UP<WIDTH>, WIDTH>::run(self, Phase::GATE_UP, weights, mail.residual, tag, finish, bias, dealer);
+    if (OWN_LAYOUT) sync_consumers();
   }
 
   // One column's gated values in a wide pass, as a box for a narrow product.
