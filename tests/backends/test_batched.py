@@ -106,6 +106,17 @@ def test_a_job_whose_mask_is_late_ends_the_run_and_takes_its_step_again(hybrid):
     torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
 
 
+def test_a_step_that_was_queued_behind_a_stop_token_leaves_no_trace(hybrid):
+    backend = load(hybrid, max_model_len=256, kv_cache_gb=0.02)
+    penalised = {"sampling": Sampling(frequency_penalty=5.0)}
+    watched = jobs_for(backend, penalised, {"sampling": Sampling(logprobs=0)}, max_tokens=8)  # it waits for each step
+    whole = [[token.id for token in tokens] for tokens in finish_all(backend.decode_batch(watched))]
+    stopping, other = jobs_for(backend, penalised | {"stop_ids": [whole[0][2]]}, {}, max_tokens=8)
+    first = finish_all(backend.decode_batch([stopping, other]))
+    (rest,) = finish_all(backend.decode_batch([after(other, first[1], max_tokens=5)]))
+    assert [[token.id for token in tokens] for tokens in (first[0], first[1] + rest)] == [whole[0][:3], whole[1]]
+
+
 def test_a_job_that_fails_is_named_once_the_others_have_their_tokens(hybrid):
     backend = load(hybrid, max_model_len=256, kv_cache_gb=0.02)
     jobs = jobs_for(backend, {}, {"forced": [3]}, {})

@@ -50,9 +50,9 @@ def test_each_row_gets_the_token_that_the_host_would_pick(device, seed):
         masks = {row: mask_of(rng.sample(range(VOCAB), 30), VOCAB) for row in rng.sample(range(16), step % 3)}
         expected = [sample(logits[row], job.sampling, job.tokens, 20, masks.get(row)) for row, job in enumerate(jobs)]
         given = logits.to(device, copy=True)
-        assert sampler.sample(given, [len(job.tokens) for job in jobs], masks) == expected
+        assert sampler.sample(given, [len(job.tokens) for job in jobs], masks).tolist() == expected
         assert torch.equal(given.cpu(), logits)
-        sampler.accept(expected)
+        sampler.accept(torch.tensor(expected, device=device))
         for job, token in zip(jobs, expected, strict=True):
             job.tokens.append(token)
 
@@ -63,4 +63,4 @@ def test_a_row_that_has_no_token_says_why_and_the_others_are_untouched(device, s
     logits[0, 7], logits[1, 7], logits[3, 9], logits[4, 11] = math.nan, math.inf, 50, 1e38
     sampler = BatchSampler([job_of(sampling)] * 5, VOCAB, device)
     tokens = sampler.sample(logits, [1] * 5, {0: mask_of([1], VOCAB), 2: mask_of([], VOCAB)})
-    assert tokens == [INVALID_LOGITS, INVALID_LOGITS, NOTHING_ALLOWED, 9, 11]
+    assert tokens.tolist() == [INVALID_LOGITS, INVALID_LOGITS, NOTHING_ALLOWED, 9, 11]

@@ -48,7 +48,7 @@ class BatchSampler:
             self._top_p = self._column([each.top_p for each in samplings], np.float64)
             self._id_steps = torch.arange(1, vocab + 1, device=device) * _signed(GOLDEN)
 
-    def sample(self, logits: Tensor, positions: Sequence[int], masks: Mapping[int, Mask]) -> list[int]:
+    def sample(self, logits: Tensor, positions: Sequence[int], masks: Mapping[int, Mask]) -> Tensor:
         """The token for each row of raw FP32 logits, at its position. `masks` has the rows that are under one."""
         scores = logits if self._bias is None else logits + self._bias
         if self._penalises:
@@ -64,12 +64,12 @@ class BatchSampler:
             noisy = (scores + self._noise(positions)).where(scores >= self._lowest_kept(scores, best), -math.inf)
             ids = ids.where(self._greedy | (best == math.inf), noisy.argmax(dim=1, keepdim=True))
         ids = ids.where(best > -math.inf, NOTHING_ALLOWED)
-        return ids.where(logits.amax(dim=1, keepdim=True) < math.inf, INVALID_LOGITS).flatten().tolist()
+        return ids.where(logits.amax(dim=1, keepdim=True) < math.inf, INVALID_LOGITS).flatten()
 
-    def accept(self, tokens: Sequence[int]) -> None:
+    def accept(self, tokens: Tensor) -> None:
         """Each row's answer has grown by this token."""
         if self._penalises:
-            ids = self._column(tokens, np.int64)
+            ids = tokens[:, None]
             self._seen.scatter_(1, ids, True)
             self._answered.scatter_(1, ids, self._answered.gather(1, ids) + 1)
 

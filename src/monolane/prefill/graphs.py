@@ -46,12 +46,14 @@ class Graphs:
             graph.replay()  # the first replay uploads it
             self._graphs.insert(0, (shape, graph))
 
-    def replay(self, chunks: Sequence[Chunk]) -> bool:
-        """Whether a graph had room for them, and has run."""
+    def replay(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> bool:
+        """Whether a graph had room for them, and has run. `tokens` take the place of the chunks' own."""
         for shape, graph in self._graphs:
             if shape.holds(chunks):
                 packed = shape.pack(chunks).pin_memory()
                 self._packed[: len(packed)].copy_(packed, non_blocking=True)
+                if tokens is not None:
+                    self._packed[: len(tokens)] = tokens
                 graph.replay()
                 return True
         return False

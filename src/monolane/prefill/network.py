@@ -157,15 +157,19 @@ class Network:
                 self._run(self._batch(group), memory_only=True)
 
     @torch.inference_mode()
-    def last_logits(self, chunks: Sequence[Chunk]) -> Tensor:
+    def last_logits(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> Tensor:
         """As `prefill_chunks`, but returns FP32 [chunk, vocab]: the logits that follow each chunk's last token.
 
-        With chunks of one token, this is a step of batched decoding. The result is valid until the next call.
+        With chunks of one token, this is a step of batched decoding. Its `tokens` may then be given on the device, in
+        place of the chunks' own, so that the host need not wait for them. The result is valid until the next call.
         """
         groups = self._groups(chunks)
-        if len(groups) == 1 and self._replay(self._step_graphs, chunks):
+        if len(groups) == 1 and self._replay(self._step_graphs, chunks, tokens):
             return self._step_logits[: len(chunks)]
-        batches = map(self._batch, groups)
+        batches = list(map(self._batch, groups))
+        if tokens is not None:
+            for batch, own in zip(batches, tokens.split(self.batched_chunks), strict=True):
+                batch.tokens.copy_(own)
         return self.logits(torch.cat([self._totals(self._run(b, memory_only=False))[b.last_rows] for b in batches]))
 
     @torch.inference_mode()
@@ -220,8 +224,8 @@ class Network:
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         return batch_of(chunks, self.paged, self.rope_tables, self.device)
 
-    def _replay(self, graphs: Graphs | None, chunks: Sequence[Chunk]) -> bool:
-        return graphs is not None and self.routes is None and graphs.replay(chunks)
+    def _replay(self, graphs: Graphs | None, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> bool:
+        return graphs is not None and self.routes is None and graphs.replay(chunks, tokens)
 
     def _totals(self, residuals: Sequence[Residual]) -> Tensor:
         totals = [residual.total() for residual in residuals]
