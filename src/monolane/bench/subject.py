@@ -19,6 +19,7 @@ from monolane.errors import MonolaneError
 from monolane.llm.bars import bars
 from monolane.llm.pipeline import Pipeline, open_checkpoints
 from monolane.models import Model, describe
+from monolane.models.model import WHOLE, Portion
 from monolane.models.sharding import split
 from monolane.text.tokenizer import Tokenizer
 
@@ -37,10 +38,15 @@ def open_pipeline(
     max_layers: int | None = None,
     tokenizer: str | None = None,
     prefix_cache: bool = False,
+    portion: Portion = WHOLE,
 ) -> Pipeline:
-    """Has room for `sequences` of `positions` tokens each. `max_layers` and `tokenizer` apply to random weights."""
+    """Has room for `sequences` of `positions` tokens each.
+
+    `max_layers`, `tokenizer` and `portion` apply to random weights.
+    """
     options = options or BackendOptions(speculate="off")
-    with _described(model, positions, options, random_weights, max_layers) as (source, options, checkpoint, described):
+    with _described(model, positions, options, random_weights, max_layers, portion) as found:
+        source, options, checkpoint, described = found
         if random_weights and tokenizer is not None and checkpoint.folder is not None:
             write_tokenizer(tokenizer, checkpoint.folder, described.vocab)
         dtype = options.dtype_for(checkpoint.stored_dtype)
@@ -50,14 +56,22 @@ def open_pipeline(
         pages = (cache.context_pages + _SPARE_PAGES) * sequences * (2 if prefix_cache else 1)
         slots = sequences * (2 + _SNAPSHOTS if prefix_cache else 2)
         sized = replace(options, kv_cache_gb=options.kv_cache_gb or cache.budget_bytes(pages, slots) / 1e9)
-        return Pipeline.open(source, sized, prefix_cache=prefix_cache, random_weights=random_weights, progress=bars)
+        return Pipeline.open(
+            source, sized, prefix_cache=prefix_cache, random_weights=random_weights, portion=portion, progress=bars
+        )
 
 
 def most_drafts(
-    model: str, positions: int, options: BackendOptions, *, random_weights: bool, max_layers: int | None = None
+    model: str,
+    positions: int,
+    options: BackendOptions,
+    *,
+    random_weights: bool,
+    max_layers: int | None = None,
+    portion: Portion = WHOLE,
 ) -> int:
     """That a learned drafter makes in a pass, or 0 if these options give none. Nothing is loaded to tell."""
-    with _described(model, positions, options, random_weights, max_layers) as (*_, described):
+    with _described(model, positions, options, random_weights, max_layers, portion) as (*_, described):
         drafter = described.drafter
     return min(options.max_drafts, drafter.most_drafts or options.max_drafts) if drafter else 0
 
@@ -72,7 +86,7 @@ def free_memory() -> None:
 
 @contextmanager
 def _described(
-    model: str, positions: int, options: BackendOptions, random_weights: bool, max_layers: int | None
+    model: str, positions: int, options: BackendOptions, random_weights: bool, max_layers: int | None, portion: Portion
 ) -> Iterator[tuple[str | Path, BackendOptions, Checkpoint, Model]]:
     """What to open and with which options, now that shapes are folders, and the model with its drafter."""
     if options.max_model_len is not None and options.max_model_len < positions:
@@ -88,7 +102,7 @@ def _described(
             drafter = folders.enter_context(drafter_folder(str(drafter), max_layers))
         options = replace(options, max_model_len=limit, draft_model=drafter)
         checkpoint, draft = open_checkpoints(source, options, random_weights=random_weights, progress=bars)
-        described = describe(checkpoint)
+        described = replace(describe(checkpoint), portion=portion)
         if positions > described.max_positions:
             raise MonolaneError(
                 f"this run needs {positions} tokens, but the model's context is {described.max_positions}"

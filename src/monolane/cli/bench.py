@@ -41,6 +41,14 @@ def bench(
         str | None,
         typer.Option(metavar="NAME", help="For --http and --replay on random weights. SmolLM2's if unset."),
     ] = None,
+    stored_experts: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="On random weights, store N experts a layer and fold the router's onto them."),
+    ] = None,
+    rank_of: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="On random weights, time one of N tensor-parallel ranks, without the link."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure tokens/s, time to the first token and MBU. Greedy and without speculation, unless flags say so."""
@@ -61,8 +69,15 @@ def bench(
         raise MonolaneError("--replay measures lookup. Time a --draft-model with --acceptance")
     if acceptance is not None and (http or baseline or concurrency is not None or replay is not None):
         raise MonolaneError("--acceptance needs a run of its own, though --profile may join it")
+    if (stored_experts, rank_of) != (None, None) and not random_weights:
+        raise MonolaneError("--stored-experts and --rank-of change what the model computes: add --random-weights")
+    if (stored_experts, rank_of) != (None, None) and baseline:
+        raise MonolaneError("--baseline runs the whole model in transformers: drop --stored-experts and --rank-of")
+    if rank_of is not None and (http or replay is not None):
+        raise MonolaneError("--http and --replay need the whole vocabulary, and --rank-of has only its share")
 
     from monolane.backends import BackendOptions
+    from monolane.backends.options import RANK_COUNTS
     from monolane.bench import measure, served
     from monolane.bench.baseline import baselines
     from monolane.bench.concurrency import answer_tokens, measure_concurrent
@@ -72,13 +87,17 @@ def bench(
     from monolane.cli.report import Report
     from monolane.kernel.launch import PhaseTime
     from monolane.llm.pipeline import Pipeline
+    from monolane.models.model import Portion
 
+    if rank_of not in (None, *RANK_COUNTS[1:]):
+        raise MonolaneError(f"--rank-of must be one of {', '.join(map(str, RANK_COUNTS[1:]))}, not {rank_of}")
+    portion = Portion(stored_experts, rank_of)
     learned = acceptance is not None or engine.draft_model is not None
     options = engine.options(speculate="lookup" if replay is not None else "auto" if learned else "off")
     tokenizer = tokenizer or (_DEFAULT_TOKENIZER if random_weights else model)
 
     def load(positions: int, options: BackendOptions = options, **more: Any) -> tuple[Pipeline, Report]:
-        pipeline = open_pipeline(model, positions, options, random_weights=random_weights, **more)
+        pipeline = open_pipeline(model, positions, options, random_weights=random_weights, portion=portion, **more)
         return pipeline, Report(model, pipeline, tokens, params, as_json=as_json)
 
     def timed(pipeline: Pipeline, length: int, **turn: Any) -> tuple[measure.Speed, Sequence[PhaseTime]]:
@@ -109,7 +128,7 @@ def bench(
         served.measure_served(pipeline, contexts, tokens, params, report.served)
     elif acceptance is not None:
         positions = max(contexts) + tokens
-        drafts = most_drafts(model, positions, options, random_weights=random_weights)
+        drafts = most_drafts(model, positions, options, random_weights=random_weights, portion=portion)
         _check_acceptance(acceptance, drafts)
         # Loaded apart: an idle drafter still has its cache to keep up, which would flatter the ratio.
         # Only decoding is compared, so the prefix cache spares all but the first prefill of each context.

@@ -35,6 +35,7 @@ class Report:
             "tokens": tokens,
             "sampling": sampling_in_effect(params),
         }
+        self._conditions |= {name: value for name, value in asdict(pipeline.model.portion).items() if value}
         if drafter := pipeline.engine.backend.network.model.drafter:
             self._conditions["draft_precision"] = precision(pipeline, drafter.stages)
 
@@ -145,6 +146,10 @@ class Report:
             print(f"A replay of dictated answers: {given['model']}, {_weights(given)}, {backend}, {sampling}")
         else:
             print(f"{given['model']}, {_mode(given)}, {backend}, {given['tokens']} tokens, {sampling}")
+        if stored := given.get("stored_experts"):
+            print(f"Only {stored} experts a layer are stored, and the router's choices are folded onto them.")
+        if ranks := given.get("rank_of"):
+            print(f"One rank of {ranks}, without the sums over the ranks: an upper bound for {ranks} GPUs.")
         print(columns)
 
 

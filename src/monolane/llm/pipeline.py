@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +21,8 @@ from monolane.llm.meter import Meter
 from monolane.llm.prompts import Prompt, Prompts
 from monolane.llm.request import Chat, Completion, Turn
 from monolane.models import describe
-from monolane.models.model import Model
+from monolane.models.model import WHOLE, Model, Portion
+from monolane.models.sharding import split
 from monolane.progress import Progress, silent
 from monolane.sampling import (
     BAN,
@@ -88,7 +88,8 @@ class Pipeline:
         self.engine = engine
         self.tokenizer = tokenizer
         self.info = engine.backend.info
-        self._bytes_at = functools.partial(model.bytes_per_token, engine.backend.dtype)
+        timed = split(model, 1) if model.portion.rank_of else model
+        self._bytes_at = lambda position: timed.shards * timed.bytes_per_token(engine.backend.dtype, position)
         self._prompts = Prompts(tokenizer, self.info.max_positions, text)
         self._harmony = tokenizer is not None and speaks_harmony(tokenizer)
         eos_ids = checkpoint.eos_ids
@@ -110,13 +111,15 @@ class Pipeline:
         max_num_seqs: int | None = None,
         prefix_cache: bool = True,
         random_weights: bool = False,
+        portion: Portion = WHOLE,
         progress: Progress = silent,
     ) -> "Pipeline":
         check_integer("max_num_seqs", max_num_seqs, 1)
         checkpoint, draft = open_checkpoints(
             model, options, random_weights=random_weights, progress=progress, source=source
         )
-        described = describe(checkpoint)
+        assert random_weights or portion == WHOLE
+        described = dataclasses.replace(describe(checkpoint), portion=portion)
         tokenizer = Tokenizer.open(checkpoint.tokenizer_folder, text)
         backend = open_backend(checkpoint, described, options, progress, draft=draft)
         engine = Engine(backend, prefix_cache=prefix_cache, max_running=max_num_seqs)

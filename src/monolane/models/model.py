@@ -105,6 +105,17 @@ class Drafter:
 
 
 @dataclass(frozen=True)
+class Portion:
+    """How much of a model is loaded. Only a benchmark on random weights takes less than all: see portion.py."""
+
+    stored_experts: int | None = None  # of each layer
+    rank_of: int | None = None  # only the first of so many ranks
+
+
+WHOLE = Portion()
+
+
+@dataclass(frozen=True)
 class Model:
     stages: tuple[Stage, ...]  # an embedding, the layers' blocks, a head
     vocab: int
@@ -112,6 +123,7 @@ class Model:
     shards: int = 1  # if more, the stages are those of each shard
     lanes: Lanes | None = None  # such a model runs only once it is split
     drafter: Drafter | None = None
+    portion: Portion = WHOLE  # what is left of it once it is split
 
     @property
     def all_stages(self) -> tuple[Stage, ...]:

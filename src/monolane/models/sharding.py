@@ -5,7 +5,8 @@ from dataclasses import replace
 from monolane.blocks import Block
 from monolane.blocks.residual import ShardSum
 from monolane.errors import MonolaneError
-from monolane.models.model import Drafter, Model, Stage
+from monolane.models.model import WHOLE, Drafter, Model, Stage
+from monolane.models.portion import first_rank_alone, with_stored_experts
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.formats import GROUPS, TILE_ROWS
 
@@ -13,6 +14,22 @@ from monolane.weights.formats import GROUPS, TILE_ROWS
 def split(model: Model, ranks: int) -> Model:
     """The model of each shard: one for each rank, or for each lane if there are lanes."""
     assert model.shards == 1, "the model is whole"
+    portion = model.portion
+    if portion != WHOLE:
+        model = replace(model, portion=WHOLE)
+    if portion.stored_experts is not None:
+        model = with_stored_experts(model, portion.stored_experts)
+    if portion.rank_of is None:
+        return _split(model, ranks)
+    if ranks > 1:
+        raise MonolaneError("--rank-of runs one rank on one GPU: drop --tensor-parallel-size")
+    try:
+        return first_rank_alone(_split(model, portion.rank_of), portion.rank_of)
+    except MonolaneError as error:
+        raise MonolaneError(f"--rank-of {portion.rank_of} is not possible: {error}") from None
+
+
+def _split(model: Model, ranks: int) -> Model:
     lanes = model.lanes
     if lanes and lanes.count % ranks:
         raise MonolaneError(f"tensor_parallel_size={ranks} does not divide the model's {lanes.count} lanes")

@@ -205,7 +205,8 @@ class PackedMatrix(_Tiled):
             halves = low.add(high, alpha=16)
         place = rows // self.tile_rows, rows % self.tile_rows
         vecs = halves.transpose(3, 4).flatten(3)
-        self.vecs[place] = _move_bits(vecs, _MXFP4_PLACES) if self.format.block else vecs
+        vecs = _move_bits(vecs, _MXFP4_PLACES) if self.format.block else vecs
+        self.vecs.view(torch.int64)[place] = vecs.view(torch.int64)  # a GPU moves one element at a time
         if self.format.symmetric:
             self.scales[place] = values.scales.to(self.scales.dtype)
         else:
