@@ -1,6 +1,6 @@
 """What a format costs in quality: greedy answers to OpenAI's HumanEval, and the perplexity of its own solutions.
 
-python benchmarks/humaneval.py answer MODEL [--quantization KIND] > answers.json
+python benchmarks/humaneval.py answer MODEL [--quantization KIND] [--kv-cache-dtype fp8] > answers.json
 python benchmarks/humaneval.py score answers.json... > benchmarks/results/quality/humaneval.jsonl
 
 `score` runs code that a model wrote, so it is a step of its own, which needs Linux's `unshare` and no GPU.
@@ -44,8 +44,11 @@ _SANDBOX = ("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "prl
 _PASSED = "passed.txt"  # a program that exits early, with whatever status, has not written it
 
 
-def answer(model: str, quantization: Quantization | None, problems: list[Problem]) -> dict[str, Any]:
+def answer(
+    model: str, quantization: Quantization | None, problems: list[Problem], kv_cache_dtype: str = "auto"
+) -> dict[str, Any]:
     options: dict[str, Any] = {"quantization": quantization, "max_model_len": _CONTEXT_TOKENS, "kv_cache_gb": _CACHE_GB}
+    options["kv_cache_dtype"] = kv_cache_dtype
     started_s = time.perf_counter()
     with LLM(model, **options) as llm:
         load_s = time.perf_counter() - started_s
@@ -56,6 +59,7 @@ def answer(model: str, quantization: Quantization | None, problems: list[Problem
     return {
         "model": model,
         "quantization": quantization,
+        "kv_cache_dtype": kv_cache_dtype,
         "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
         "load_s": round(load_s, 1),
         "perplexity": round(math.exp(-fmean(logprobs)), 4),
@@ -106,12 +110,15 @@ def main(arguments: list[str]) -> None:
     answering = steps.add_parser("answer")
     answering.add_argument("model")
     answering.add_argument("--quantization", choices=get_args(Quantization))
+    answering.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
     answering.add_argument("--problems", type=int, help="only the first so many")
     answering.add_argument("--commit", help="to record, where the tree is no git checkout")
     steps.add_parser("score").add_argument("answers", nargs="+", type=Path)
     given, problems = parser.parse_args(arguments), read_problems()
     if given.step == "answer":
-        record = answer(given.model, given.quantization, list(problems.values())[: given.problems])
+        record = answer(
+            given.model, given.quantization, list(problems.values())[: given.problems], given.kv_cache_dtype
+        )
         print(json.dumps(record | conditions(Path(__file__).parent, given.commit)))
         return
     for path in given.answers:

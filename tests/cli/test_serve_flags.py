@@ -149,7 +149,7 @@ def test_unneeded_flags_get_a_line_for_each_reason_in_the_logs_format(asked):
     ("flags", "cause"),
     [
         ("--enable-lora --lora-modules a=b c=d", "--enable-lora, --lora-modules: LoRA adapters are not supported"),
-        ("--kv-cache-dtype fp8 -pp 2", "KV cache does not exist yet.*--pipeline-parallel-size"),
+        ("--calculate-kv-scales -pp 2", "checkpoint's scales.*--pipeline-parallel-size"),
         ("""-sc '{"method": "eagle3", "model": "a/b"}'""", "with eagle3: the methods here are mtp, dflash"),
         ("-sc.method mtp -sc.model a/b", "the model's own checkpoint, and not from a/b"),
         ("-sc.method dspark", "must name the drafter"),

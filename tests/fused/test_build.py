@@ -22,6 +22,7 @@ KERNELS = {
     "symmetric int4 experts": products_of("symmetric_int4", routed=True, group=32),
     "long products": [gemm.kernel(16, True, BF16), gemm.kernel(0, False, BF16)],
     "attention": [paged_attention.kernel(4, 8, size, 16, BF16) for size in paged_attention.BLOCKINGS],
+    "attention in fp8": [paged_attention.kernel(4, 8, size, 32, BF16, fp8=True) for size in paged_attention.BLOCKINGS],
 }
 
 

@@ -1,5 +1,7 @@
 """Attention over the pages in place, against the softmax in FP64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from monolane.fused import hopper, paged_attention
 from monolane.jobs import Chunk
 from monolane.memory.kinds import Paged, first_visible
 from monolane.prefill.batches import BatchShape
-from tests.support.fused import DEVICE, DTYPE, ON_GPU, ULP, noise
+from tests.support.fused import DEVICE, DTYPE, ON_GPU
+from tests.support.fused import noise as fused_noise
 
 pytestmark = [pytest.mark.usefixtures("in_place"), *([pytest.mark.gpu] if ON_GPU else [])]
 KV_HEADS = 2
@@ -34,12 +37,16 @@ def textbook(q, k, v, window, sinks):
         pytest.param(256, 2, None, True, [(700, 770), (0, 1)], marks=[] if ON_GPU else pytest.mark.slow),
     ],
 )
-def test_each_chunk_sees_its_own_past_and_nothing_else(head_dim, group, window, extras, extents, monkeypatch):
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=[] if ON_GPU else pytest.mark.slow)])
+def test_each_chunk_sees_its_own_past_and_nothing_else(head_dim, group, window, extras, extents, fp8, monkeypatch):
     if not ON_GPU and len(extents) == 1:
         monkeypatch.setattr(hopper, "sm_count", lambda _: 8)
-    kind, heads = Paged(KV_HEADS, head_dim, window), KV_HEADS * group
+    kind, heads = Paged(KV_HEADS, head_dim, window, fp8=fp8), KV_HEADS * group
+    dtype = torch.bfloat16 if fp8 and extras else DTYPE  # with FP8 the products are in FP16, whatever the model's type
+    noise, ulp = partial(fused_noise, dtype=dtype), torch.finfo(dtype).eps
+    scales = torch.tensor([[0.3, 0.02], [0.01, 3.0]]).to(DEVICE, dtype).unbind() if fp8 and extras else None
     counts = [-(-end // kind.page_tokens) for _, end in extents]
-    layer = torch.full((sum(counts), *kind.shape), torch.nan, dtype=DTYPE, device=DEVICE)
+    layer = torch.full((sum(counts), *kind.shape), torch.nan, dtype=kind.stored_as(dtype), device=DEVICE)
     tables = torch.randperm(sum(counts)).split(counts)
     chunks = [
         Chunk([0] * (end - start), start, [own.tolist()]) for (start, end), own in zip(extents, tables, strict=True)
@@ -55,8 +62,13 @@ def test_each_chunk_sees_its_own_past_and_nothing_else(head_dim, group, window, 
     for span, own in zip(spans.each, queries[:tokens].split(spans.counts), strict=True):
         k, v = noise(span.end, KV_HEADS, head_dim), noise(span.end, KV_HEADS, head_dim)
         first = first_visible(span.start, window)
+        factors = [each[:, None].double() for each in scales] if scales else (1, 1)
+        k, v = (
+            (each / factor).float().clamp(-448, 448).to(layer.dtype)
+            for each, factor in zip((k, v), factors, strict=True)
+        )
         type(span)(first, span.end, span.pages, kind.page_tokens).store(layer, k[first:], v[first:])
-        expected.append(textbook(own, k, v, window, sinks))
+        expected.append(textbook(own, k.double() * factors[0], v.double() * factors[1], window, sinks))
     expected = torch.cat(expected) * (gates[:tokens].double().sigmoid() if extras else 1)
-    rows = paged_attention.attend(queries, layer, spans.table, spans.pages, window, sinks, gates)
-    torch.testing.assert_close(rows[:tokens].double(), expected, rtol=2 * ULP, atol=2 * ULP)
+    rows = paged_attention.attend(queries, layer, spans.table, spans.pages, window, sinks, gates, scales)
+    torch.testing.assert_close(rows[:tokens].double(), expected, rtol=2 * ulp, atol=2 * ulp)

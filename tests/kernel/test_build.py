@@ -24,8 +24,9 @@ RTX_5090 = Target.nvidia(170, 99 << 10, (12, 0))
 MI300X = Target(304, 64 << 10, "gfx942", bulk_copies=False)
 
 
-def build(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1, mtp=False):
-    source = generate(Plan.of(model_of(shape, quantization, mtp=mtp), dtype, target, ranks, processes=ranks))
+def build(target, shape, dtype=torch.bfloat16, quantization=None, ranks=1, mtp=False, fp8_cache=False):
+    model = model_of(shape, quantization, mtp=mtp, fp8_cache=fp8_cache)
+    source = generate(Plan.of(model, dtype, target, ranks, processes=ranks))
     return (hiprtc if target.is_amd else nvrtc).build(source, target.architecture)
 
 
@@ -43,6 +44,7 @@ def local_bytes(*what, **settings):
         pytest.param("gpt-oss-120b", {}, marks=pytest.mark.more_builds),
         ("Qwen3-Coder-Next-FP8", {}),
         pytest.param("Qwen3.6-35B-A3B", {"quantization": "fp8", "mtp": True}, marks=pytest.mark.more_builds),
+        pytest.param("Qwen3-Coder-30B-A3B-FP8", {"fp8_cache": True}, marks=pytest.mark.more_builds),
     ],
 )
 def test_the_kernel_builds_for_hopper_without_spills_or_lanes_that_may_part(shape, settings, tmp_path):
@@ -76,6 +78,7 @@ def test_the_kernel_builds_for_ampere_and_ada_with_few_spills(target):
         ("Qwen3-8B", {"quantization": "int4"}),
         ("Qwen3-Coder-30B-A3B-FP8", {}),
         ("Laneformer-2B", {}),
+        pytest.param("Qwen3-8B", {"fp8_cache": True}, marks=pytest.mark.more_builds),
     ],
 )
 def test_the_kernel_builds_for_mi300x_without_scratch(shape, settings):

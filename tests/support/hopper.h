@@ -74,6 +74,7 @@ struct Thread {
   void* stack;
   bool done = false;
   std::vector<Action> copies;
+  std::deque<std::vector<Action>> committed_copies;
   std::deque<std::vector<Action>> products{1};
 };
 
@@ -171,6 +172,9 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<const u8*>(p
 DEVICE u32 load_word(u32 address) { return sim::at<u32>(address); }
 DEVICE Four<u32> load_vec(u32 address) { return sim::at<Four<u32>>(address); }
 
+DEVICE void store_vec(u32 address, Four<u32> vec) { sim::at<Four<u32>>(address) = vec; }
+DEVICE void fence_before_products() {}
+
 template <int COUNT>
 DEVICE void load_matrices(u32* words, u32 address) {
   const Four<u32>* rows = sim::exchange({address});
@@ -218,6 +222,14 @@ DEVICE void copy_vec(u32 target, const void* source, bool present = true) {
 }
 
 DEVICE void wait_for_copies() {}
+DEVICE void commit_copies() { sim::self->committed_copies.emplace_back().swap(sim::self->copies); }
+
+template <int PENDING>
+DEVICE void wait_for_committed_copies() {
+  for (auto& groups = sim::self->committed_copies; groups.size() > PENDING; groups.pop_front()) {
+    for (const sim::Action& land : groups.front()) land();
+  }
+}
 
 DEVICE void prefetch_bulk(const void*, u32) {}
 
@@ -235,15 +247,29 @@ DEVICE float greater(float a, float b) { return std::fmax(a, b); }
 DEVICE float fast_exp2(float x) { return std::exp2(x); }
 DEVICE float fast_reciprocal(float x) { return 1 / x; }
 DEVICE float fp16_to_float(u16 half) { return std::bit_cast<_Float16>(half); }
-DEVICE float to_float(u16 half) { return BFLOAT16 ? as_float(u32(half) << 16) : fp16_to_float(half); }
 
+template <bool BF16 = BFLOAT16>
+DEVICE float to_float(u16 half) {
+  return BF16 ? as_float(u32(half) << 16) : fp16_to_float(half);
+}
+
+template <bool BF16>
 DEVICE u32 to_half(float value) {
-  if (!BFLOAT16) return std::bit_cast<u16>(_Float16(value));
+  if (!BF16) return std::bit_cast<u16>(_Float16(value));
   const u32 bits = std::bit_cast<u32>(value);
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-DEVICE u32 to_pair(float low, float high) { return to_half(low) | to_half(high) << 16; }
+template <bool BF16 = BFLOAT16>
+DEVICE u32 to_pair(float low, float high) {
+  return to_half<BF16>(low) | to_half<BF16>(high) << 16;
+}
+
+DEVICE float fp8_to_float(u8 code) {
+  return code % 128 == 127 ? NAN : 256 * fp16_to_float((code & 128) << 8 | (code & 127) << 7);
+}
+
+DEVICE u32 widen_fp8(u16 codes) { return to_pair<false>(fp8_to_float(codes), fp8_to_float(codes >> 8)); }
 
 DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) {
@@ -308,16 +334,15 @@ struct Mma {
   }
 
   static void from_fp8(float* sums, const u32* words, u64 right, bool adds) {
-    const auto value = [](u8 code) { return 256 * fp16_to_float((code & 128) << 8 | (code & 127) << 7); };
     const Four<u32>* quad = sim::exchange({words[0], words[1], words[2], words[3]}) + thread_index() % LANES / 4 * 4;
     std::array<float, 64> left;
-    for (int i = 0; i < 64; ++i) left[i] = value(quad[i % 16 / 4].at[i % 32 / 16 * 2 + i / 32] >> i % 4 * 8);
+    for (int i = 0; i < 64; ++i) left[i] = fp8_to_float(quad[i % 16 / 4].at[i % 32 / 16 * 2 + i / 32] >> i % 4 * 8);
     sim::self->products.back().push_back([=] {
       for (int i = 0; i < COLUMNS / 2; ++i) {
         if (!adds) sums[i] = 0;
         for (int k = 0; k < 32; ++k) {
           const u32 address = sim::address_of(right, i / 4 * 8 + thread_index() % 4 * 2 + i % 2, k / 2, false);
-          sums[i] += left[i / 2 % 2 * 32 + k] * value(sim::at<u8>(address + k % 2));
+          sums[i] += left[i / 2 % 2 * 32 + k] * fp8_to_float(sim::at<u8>(address + k % 2));
         }
       }
     });

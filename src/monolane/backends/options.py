@@ -22,6 +22,8 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 RANK_COUNTS = (1, 2, 4, 8)
 _MAX_BATCH = 64  # requests in one step of the batched forward
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# vLLM's spellings. A 16-bit cache always has the model's type.
+_KV_CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "float16": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class BackendOptions:
     dtype: str = "auto"  # vLLM's aliases and torch's own types are taken too, and become one of `DTYPES`
     max_model_len: int | None = None  # None is the model's context, or as much of it as the pool holds
     kv_cache_gb: float | None = None  # in units of 10^9 bytes, for each rank
+    kv_cache_dtype: str = "auto"  # any of vLLM's spellings that we have, which becomes "auto" or "fp8"
     gpu_memory_utilization: float | None = None  # the share of each GPU's memory that the model and its cache may take
     quantization: Quantization | None = None  # of 16-bit weights, while they load
     speculate: Speculation = DEFAULT_SPECULATION  # the kernel's; the torch backend gives the same tokens one by one
@@ -50,6 +53,10 @@ class BackendOptions:
         object.__setattr__(self, "dtype", dtype)
         if dtype == "float32" and self.backend in ("cuda", "hip", "sim"):
             raise MonolaneError(f"the {self.backend} backend runs 16-bit types only: float32 needs the torch backend")
+        cache_dtype = _KV_CACHE_DTYPES.get(str(self.kv_cache_dtype))
+        if cache_dtype is None:
+            raise MonolaneError(f"kv_cache_dtype must be auto or fp8 (which is fp8_e4m3), not {self.kv_cache_dtype!r}")
+        object.__setattr__(self, "kv_cache_dtype", cache_dtype)
         for name in ("quantization", "draft_quantization"):
             if (kind := getattr(self, name)) not in (None, *(kinds := get_args(Quantization))):
                 raise MonolaneError(f"{name} must be {', '.join(kinds)} or unset, not {kind!r}")

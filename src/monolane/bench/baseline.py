@@ -19,6 +19,7 @@ from monolane.bench.measure import REPEATS, Speed, random_prompt
 from monolane.check.reference import load_model, memory_for_transformers
 from monolane.kernel.driver import GpuKernel, binary_for, target_of
 from monolane.llm.pipeline import Pipeline
+from monolane.models import describe
 
 _CPU_READ_BYTES = 512 << 20  # several times the largest last-level caches
 _GPU_READ_BYTES = 4 << 30  # far more than any cache, and over a millisecond of reading
@@ -38,6 +39,8 @@ def baselines(pipeline: Pipeline, ours: Sequence[Speed], tokens: int) -> Iterato
     for speed in ours:
         pass_bytes = model.bytes_per_token(backend.dtype, speed.context + tokens // 2)
         yield speed.at("read loop", bytes_per_s / pass_bytes, None, pass_bytes)
+    if pipeline.checkpoint.fp8_cache:  # transformers keeps 16 bits
+        model = describe(replace(pipeline.checkpoint, fp8_cache=False))
     dequantised = replace(model, stages=tuple(replace(stage, formats={}) for stage in model.stages))
     with memory_for_transformers():
         rival = Transformers(pipeline)

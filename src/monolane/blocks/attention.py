@@ -14,13 +14,14 @@ from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope, rotate
 from monolane.fused import paged_attention
-from monolane.memory.kinds import BLOCK_TOKENS, Paged, first_visible
+from monolane.memory.kinds import BLOCK_TOKENS, Paged, Span, first_visible
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.parameters import Parameter, Weights, rms_norm
 
 # A context of up to this many pages stays on one SM for each head. That SM falls behind the stream by as many chunks,
 # but no exchange is needed to merge splits.
 LEAD_PAGES = 8
+_SCALES = ("k_scale", "v_scale")
 _MASKED_QUERIES = 512  # an explicit mask has queries x keys entries, so those paths take the queries in pieces
 _FLASH_ERROR = 0.05  # on values near 1: several times BF16's rounding, and a tenth of what one wrong key does
 
@@ -41,6 +42,8 @@ class Attention(Block):
     window: int | None = None  # how many positions a query sees, its own included
     sinks: bool = False  # each head has a score of its own, which takes a share of the softmax and adds no value
     gated: bool = False  # gates follow the values in `qkv`, and the result is multiplied by their sigmoid
+    fp8_cache: bool = False
+    cache_scales: bool = False  # each KV head's keys, and its values, are divided by a scale before they are rounded
 
     def parameters(self) -> dict[str, Parameter]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -59,10 +62,17 @@ class Attention(Block):
             parameters["k_norm"] = Parameter({"k_norm": self.head_dim})
         if self.sinks:
             parameters["sinks"] = Parameter({"sinks": self.heads})
+        if self.cache_scales:
+            parameters |= {role: Parameter({role: self.kv_heads}) for role in _SCALES}
         return parameters
 
     def memory(self) -> Paged:
-        return Paged(self.kv_heads, self.head_dim, self.window)
+        return Paged(self.kv_heads, self.head_dim, self.window, fp8=self.fp8_cache)
+
+    def with_fp8_cache(self, *, scaled: bool) -> Self:
+        if self.side_memories():  # a subclass's, which reads its pages in a way of its own
+            return super().with_fp8_cache(scaled=scaled)
+        return replace(self, fp8_cache=True, cache_scales=scaled)
 
     def ropes(self) -> tuple[Rope]:
         return (self.rope,)
@@ -73,12 +83,13 @@ class Attention(Block):
         queries, keys = heads.times(self.head_dim), kv_heads.times(self.head_dim)
         qkv = Cut((queries, keys, keys, queries) if self.gated else (queries, keys, keys))
         cuts = {"qkv": qkv, "qkv_bias": qkv, "sinks": Cut((heads,)), "out": Cut(columns=queries)}
+        cuts |= dict.fromkeys(_SCALES, Cut((kv_heads,)))
         return replace(self, heads=heads.each, kv_heads=kv_heads.each), cuts | {"out_bias": Cut.first_only(self.hidden)}
 
     @property
     def _lead_pages(self) -> int:
-        """Pages of a single block hold so few tokens that every prompt is split anyway, and then evenly is best."""
-        return LEAD_PAGES if self.memory().page_tokens > BLOCK_TOKENS else 1
+        """The pages of wide heads hold so few tokens that every prompt is split anyway, and then evenly is best."""
+        return LEAD_PAGES if replace(self.memory(), fp8=False).page_tokens > BLOCK_TOKENS else 1
 
     def phases(self, position: int) -> list[Phase]:
         past = position - first_visible(position, self.window)
@@ -88,12 +99,12 @@ class Attention(Block):
 
     def spec(self, layout: Layout) -> Fields:
         heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        pages = {"page_tokens": self.memory().page_tokens, "lead_pages": self._lead_pages}
         return {
-            "shape": heads
-            | {"page_tokens": self.memory().page_tokens, "lead_pages": self._lead_pages, "gated": self.gated},
+            "shape": heads | pages | {"gated": self.gated, "fp8": self.fp8_cache or None},
             "qkv": layout.projection("qkv", self.eps),
             "out": layout.projection("out"),
-            **{role: layout.offset(role) for role in ("q_norm", "k_norm", "sinks")},
+            **{role: layout.offset(role) for role in ("q_norm", "k_norm", "sinks", *_SCALES)},
             "rope": layout.rope(self.rope),
             "scale": math.log2(math.e) / math.sqrt(self.head_dim),
         }
@@ -101,12 +112,14 @@ class Attention(Block):
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         queries, gates = self._project(weights, residual, batch, memory)
         spans, sinks = batch.spans[self.memory()], weights.vectors.get("sinks")
+        scales, dtype = self._scales(weights), weights.vectors["norm"].dtype
         if self.replayable(weights):
-            rows = paged_attention.attend(queries, memory, spans.table, spans.pages, self.window, sinks, gates)
+            tables = (spans.table, spans.pages)
+            rows = paged_attention.attend(queries, memory, *tables, self.window, sinks, gates, scales, dtype)
         else:
             pieces = []
             for span, own in zip(spans.each, queries.split(spans.counts), strict=True):
-                keys, values = span.load(memory, first_visible(span.start, self.window))
+                keys, values = self._past(span, memory, scales, own)
                 pieces.append(self._attend(own[None], keys, values, sinks)[0].flatten(1))
             rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
             rows = rows if gates is None else gates.float().sigmoid_().mul_(rows).to(rows.dtype)
@@ -130,15 +143,38 @@ class Attention(Block):
     def _rotate_and_store(self, weights: Weights, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         spans, rope_table = batch.spans[self.memory()], batch.rope_tables[self.rope]
         gains = (weights.vectors["q_norm"], weights.vectors["k_norm"]) if self.qk_norm else None
+        scales = self._scales(weights)
         if fused.takes(qkv):
-            return fused.pages.rotate_and_store(qkv, gains, self.eps, rope_table, batch.positions, cache, spans.places)
+            dtype = paged_attention.query_dtype(cache) if self.fp8_cache and self.replayable(weights) else qkv.dtype
+            return fused.pages.rotate_and_store(
+                qkv, gains, self.eps, rope_table, batch.positions, cache, spans.places, scales, dtype
+            )
         q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split((self.heads, self.kv_heads, self.kv_heads), dim=1)
         if gains:
             q, k = rms_norm(q, gains[0], self.eps), rms_norm(k, gains[1], self.eps)
         turns = rope_table[batch.positions]
-        for span, *parts in zip(spans.each, rotate(k, turns).split(spans.counts), v.split(spans.counts), strict=True):
+        k = rotate(k.float() if self.fp8_cache else k, turns)
+        if scales:
+            k, v = k / scales[0][:, None].float(), v / scales[1][:, None].float()
+        if self.fp8_cache:
+            largest = torch.finfo(cache.dtype).max
+            k, v = (each.clamp(-largest, largest).to(cache.dtype) for each in (k, v))
+        for span, *parts in zip(spans.each, k.split(spans.counts), v.split(spans.counts), strict=True):
             span.store(cache, *parts)
         return rotate(q, turns)
+
+    def _scales(self, weights: Weights) -> tuple[Tensor, Tensor] | None:
+        return (weights.vectors["k_scale"], weights.vectors["v_scale"]) if self.cache_scales else None
+
+    def _past(
+        self, span: Span, cache: Tensor, scales: tuple[Tensor, Tensor] | None, queries: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The keys and the values that the span's queries see, in the type of those."""
+        first = first_visible(span.start, self.window)
+        if fused.takes(queries):
+            return fused.pages.gather(cache, span.pages, first, span.end, scales, queries.dtype)
+        k, v = (each.to(queries.dtype) for each in span.load(cache, first))
+        return (k * scales[0][:, None], v * scales[1][:, None]) if scales else (k, v)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         """All are [1, positions, heads, head_dim], and the queries are the last of the keys' positions."""

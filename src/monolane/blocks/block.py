@@ -10,6 +10,7 @@ from torch import Tensor
 
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
+from monolane.errors import MonolaneError
 from monolane.memory.kinds import Memory, Paged, Spans, States
 from monolane.weights.cuts import Cuts
 from monolane.weights.parameters import Parameter, Weights
@@ -86,6 +87,14 @@ class Block(ABC):
     def streams(self) -> int:
         """If it connects the other blocks to a residual of several streams: how many."""
         return 1
+
+    def with_fp8_cache(self, *, scaled: bool) -> Self:
+        """The same block with its pages in FP8. If they are `scaled`, the checkpoint has the scales."""
+        if any(isinstance(kind, Paged) for kind in (self.memory(), *self.side_memories())):
+            raise MonolaneError(
+                f"kv_cache_dtype=fp8 is not supported for this model: its {type(self).__name__} has only a 16-bit cache"
+            )
+        return self
 
     def ropes(self) -> Sequence[Rope]:
         """Those whose tables it reads."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
+from monolane.check.fp8_cache import RoundingCache, RoundingMtpCache, rounding_of, unscaled
 from monolane.check.reference import empty_model, fill, hook_routers, oracle_mode, stored_name
 from monolane.check.routing import RouterHook
 from monolane.checkpoint.drafter import EMBEDDING, HEAD, DraftCheckpoint
@@ -75,6 +76,8 @@ def mtp_drafts(
         return output[:, -1:]
 
     outputs, cache = [], MtpCache(config=model.config)
+    if checkpoint.fp8_cache:
+        cache = RoundingMtpCache(model.config, rounding_of(checkpoint, "mtp."))
     with oracle_mode():
         for each in rounds:
             known = cache.get_seq_length()
@@ -118,6 +121,7 @@ def block_drafts(
                 noise_embedding=embedding[[anchor] + [draft.mask_token] * (block_rows - 1)][None]
                 * draft.embedding_scale,
                 target_hidden=states[None, : each.anchor],
+                past_key_values=RoundingCache(model.config, unscaled) if target.fp8_cache else None,
             )[0, first:]
             previous = torch.tensor([anchor, *each.drafts[:-1]], device=device)
             logits = scores = model.compute_logits(outputs, lambda rows: rows @ head.T)

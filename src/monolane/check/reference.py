@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
+from monolane.check.fp8_cache import RoundingCache, rounding_of
 from monolane.check.routing import RouterHook, reroute
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.lanes import BY_COLUMNS
@@ -59,7 +60,7 @@ def reference_logits(
     model = _streaming_model(checkpoint, dtype, device, on_routing)
     with oracle_mode():
         ids = torch.tensor([list(tokens[:-1])], device=device)
-        logits: Tensor = model(input_ids=ids, use_cache=False, logits_to_keep=positions).logits
+        logits: Tensor = model(*_inputs(checkpoint, ids), use_cache=False, logits_to_keep=positions).logits
     return logits[0].float()
 
 
@@ -77,8 +78,14 @@ def reference_states(
     for tap in taps or ():
         decoder.layers[tap].register_forward_pre_hook(lambda _, given, tap=tap: inputs.update({tap: given[0][0]}))
     with oracle_mode():
-        last: Tensor = decoder(input_ids=torch.tensor([list(tokens)], device=device), use_cache=False)[0]
+        last: Tensor = decoder(*_inputs(checkpoint, torch.tensor([list(tokens)], device=device)), use_cache=False)[0]
     return torch.cat([inputs[tap] for tap in taps], dim=1) if taps else last[0]
+
+
+def _inputs(checkpoint: Checkpoint, ids: Tensor) -> tuple[Tensor, None, None, RoundingCache | None]:
+    """A model's first arguments. The cache goes by position, since its name depends on transformers' version."""
+    cache = RoundingCache(checkpoint.config, rounding_of(checkpoint, checkpoint.body)) if checkpoint.fp8_cache else None
+    return ids, None, None, cache
 
 
 @contextmanager

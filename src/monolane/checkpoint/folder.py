@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from monolane.checkpoint.balance import BalancedTensors
+from monolane.checkpoint.cache_scales import CacheScales, stored_scales
 from monolane.checkpoint.config import eos_ids_in, expert_count_key, parse_config, text_config
 from monolane.checkpoint.files import TensorFiles, weight_files, weight_map
 from monolane.checkpoint.hub import Snapshot, fetch_weights, list_tensors
@@ -51,6 +52,7 @@ class Checkpoint:
     random_weights: bool
     schemes: Schemes | None  # how the matrices were quantised before they were published
     quantization: Kind | None = None  # what the matrices are quantised to while they load
+    fp8_cache: bool = False  # keys and values are kept in FP8
     _snapshot: Snapshot | None = field(repr=False)  # if it is the Hub's
     _progress: Progress = field(repr=False)
 
@@ -104,6 +106,9 @@ class Checkpoint:
             raise MonolaneError(f"{self.name} is already quantised ({already}): load it without quantization={kind}")
         return replace(self, quantization=kind)
 
+    def with_fp8_cache(self) -> Self:
+        return replace(self, fp8_cache=True)
+
     def for_another_process(self) -> Self:
         """A copy to pickle, once the weights are on the disk. It reads no settings again and asks the Hub nothing."""
         return replace(self, folder=self.folder and self.folder.absolute(), _snapshot=None, _progress=silent)
@@ -151,15 +156,28 @@ class Checkpoint:
         return scheme.format(shape[1], bf16_scales=bf16_scales)
 
     @cached_property
-    def files(self) -> TensorFiles | QuantizedFiles | StackedFiles | LaneFiles | None:
-        """The stored weights, or None if random ones stand in for them."""
+    def has_cache_scales(self) -> bool:
+        """Whether the files have scales for an FP8 KV cache, and the cache is one."""
+        return bool(self.fp8_cache and self._stored and self._stored[1])
+
+    @cached_property
+    def _stored(self) -> tuple[TensorFiles, frozenset[str]] | None:
+        """The files as they are, and the names of their scales for a KV cache."""
         if self.random_weights or self.folder is None:
             return None
         names = weight_files(self.folder)
         if self._snapshot:
             fetch_weights(self._snapshot, names, self._progress)
         files = TensorFiles([self.folder / name for name in names], weight_map(self.folder))
-        files.pass_over(blank_biases(files))
+        return files, frozenset() if self.config.model_type == LANEFORMER else stored_scales(files)
+
+    @cached_property
+    def files(self) -> TensorFiles | QuantizedFiles | StackedFiles | LaneFiles | None:
+        """The stored weights, or None if random ones stand in for them."""
+        if self._stored is None:
+            return None
+        files, scales = self._stored
+        files.pass_over({*blank_biases(files), *scales})
         if self.config.model_type == LANEFORMER:  # a tied table keeps the embedding's shape
             by_lane = self.config.lm_head_type == "vocab_parallel" and not self.config.tie_word_embeddings
             return LaneFiles(files, self.config.num_lanes, head_by_lane=by_lane)
@@ -183,16 +201,18 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> TensorSource:
+        if self.files is None or self._stored is None:
+            return RandomTensors(
+                self.stored_dtype,
+                format_of=self._expected_format,
+                less_one=self.config.model_type in _HYBRID,
+                experts=getattr(self.config, expert_count_key(self.config), 0),
+            )
+        source: TensorSource = self.files
         clamped = getattr(self.config, "swiglu_limit", None)  # then a neuron's up cannot be scaled
-        if self.files and self.quantization in ("int4", "nvfp4") and not clamped:
-            return BalancedTensors(self.files, self.config.hidden_size)
-        experts = getattr(self.config, expert_count_key(self.config), 0)
-        return self.files or RandomTensors(
-            self.stored_dtype,
-            format_of=self._expected_format,
-            less_one=self.config.model_type in _HYBRID,
-            experts=experts,
-        )
+        if self.quantization in ("int4", "nvfp4") and not clamped:
+            source = BalancedTensors(source, self.config.hidden_size)
+        return CacheScales(source, *self._stored) if self.has_cache_scales else source
 
     @property
     def _mxfp4(self) -> bool:

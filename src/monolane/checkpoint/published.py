@@ -36,7 +36,7 @@ _FLOAT_TYPES = ("BF16", "F16", "F32")
 _CODE_TYPES = {"fp8": (_FP8_TYPE,), "int8": ("I8",), "mxfp4": ("U8", "I8"), "nvfp4": ("U8",)}
 _BLOCK_SCALE_TYPES = {"mxfp4": ("U8", _E8M0_TYPE), "nvfp4": (_FP8_TYPE,)}
 _ORDERS = ("g_idx", "weight_g_idx")  # each column's group
-# Activations and the KV cache stay at 16 bits, so their scales have no use. The shape is the config's.
+# Scales of activations have no use here, and cache_scales.py reads the KV cache's itself. The shape is the config's.
 _PASSED_OVER = frozenset(
     f"{what}_{role}"
     for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from monolane.cli.options import AsJson, EngineFlags, ModelName, RandomWeights, grouped
-from monolane.cli.terminal import aside, dtype_name, precision, print_json
+from monolane.cli.terminal import aside, dtype_name, kv_cache_dtype, precision, print_json
 from monolane.errors import MonolaneError
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def check(
                 "backend": pipeline.info.name,
                 "tensor_parallel_size": pipeline.info.ranks,
                 "precision": precision(pipeline),
+                "kv_cache_dtype": kv_cache_dtype(pipeline),
                 "random_weights": random_weights,
                 "layers": layers,
                 "context": context,
@@ -83,7 +84,8 @@ def check(
         )
     else:
         verdict = "PASS" if result.passed else "FAIL"
-        subject = f"{model}, {precision(pipeline)} weights, {pipeline.info}"
+        cache = ", an FP8 KV cache on both sides" if checkpoint.fp8_cache else ""
+        subject = f"{model}, {precision(pipeline)} weights{cache}, {pipeline.info}"
         print(f"{subject}: {positions:,} positions after {context:,} tokens")
         print(f"RMS logit error against transformers in float32: {result.error:.3g}")
         print(f"The same for transformers in {yardstick}: {result.reference_error:.3g}")

@@ -33,6 +33,9 @@ def estimate(
     quantization: Annotated[
         str | None, typer.Option(metavar="KIND", help="fp8, int4 or nvfp4: as if quantised while loading.")
     ] = None,
+    kv_cache_dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="auto, or fp8: keys and values in 8 bits.")
+    ] = None,
     mbu: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Expect this share of the ceiling, in place of our fit.")
     ] = None,
@@ -68,10 +71,13 @@ def estimate(
     from monolane.estimate.sketch import imagined
     from monolane.estimate.table import table
 
-    card, kind = _card(gpu, bandwidth, memory_gb), EngineFlags(quantization=quantization).options().quantization
+    card = _card(gpu, bandwidth, memory_gb)
+    options = EngineFlags(quantization=quantization, kv_cache_dtype=kv_cache_dtype).options()
     if plot is not None:
         check_plot(plot)
-    workloads = [open_workload(name, gpus, kind) for name in models or ()]
+    workloads = [
+        open_workload(name, gpus, options.quantization, options.kv_cache_dtype == "fp8") for name in models or ()
+    ]
     if params is not None:
         workloads.append(imagined(params, bits or _DEFAULT_BITS, gpus))
     estimates = [forecast(workload, card, context, mbu) for workload in workloads]

@@ -71,6 +71,7 @@ class EngineFlags:
     ] = None
     kv_cache_gb: Annotated[float | None, _engine("The size of the KV pool, on each GPU.")] = None
     gpu_memory_utilization: Annotated[float | None, _engine("Or the share of each GPU's memory to take in all.")] = None
+    kv_cache_dtype: Annotated[str | None, _engine("auto, or fp8: keep keys and values in 8 bits.")] = None
     quantization: Annotated[str | None, _engine("fp8, int4 or nvfp4: quantise 16-bit weights while they load.")] = None
     speculate: Annotated[
         str | None, _engine("auto, off, lookup or mtp: where drafts come from. The output is the same.")

@@ -9,7 +9,7 @@ from monolane.bench.concurrency import Concurrent
 from monolane.bench.measure import Speed, extra_memory_bytes, sampling_in_effect
 from monolane.bench.replay import Contrast
 from monolane.bench.served import Served
-from monolane.cli.terminal import dtype_name, precision, print_json
+from monolane.cli.terminal import dtype_name, kv_cache_dtype, precision, print_json
 from monolane.kernel.launch import PhaseTime
 from monolane.llm.pipeline import Pipeline
 from monolane.sampling import SamplingParams
@@ -30,6 +30,7 @@ class Report:
             "device": pipeline.info.device_name,
             "tensor_parallel_size": pipeline.info.ranks,
             "precision": precision(pipeline),
+            "kv_cache_dtype": kv_cache_dtype(pipeline),
             "speculate": pipeline.info.drafter or "off",
             "random_weights": pipeline.checkpoint.random_weights,
             "tokens": tokens,
@@ -69,6 +70,7 @@ class Report:
         conditions: dict[str, Any] = {"sampling": sampling_in_effect(SamplingParams()), "speculate": "off"}
         if speed.backend == "transformers":
             conditions |= {"precision": dtype_name(self._pipeline.engine.backend.dtype), "tensor_parallel_size": 1}
+            conditions["kv_cache_dtype"] = "auto"
         self._row(speed, conditions)
         given = self._conditions | conditions
         if not self._as_json and _mode(given) != _mode(self._conditions):
@@ -154,7 +156,8 @@ class Report:
 
 
 def _weights(conditions: dict[str, Any]) -> str:
-    return f"{'random ' if conditions['random_weights'] else ''}{conditions['precision']} weights"
+    cache = ", an FP8 KV cache" if conditions["kv_cache_dtype"] == "fp8" else ""
+    return f"{'random ' if conditions['random_weights'] else ''}{conditions['precision']} weights{cache}"
 
 
 def _mode(conditions: dict[str, Any]) -> str:

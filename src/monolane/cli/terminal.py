@@ -49,6 +49,10 @@ def precision(pipeline: "Pipeline", stages: Sequence["Stage"] = ()) -> str:
     return "+".join(dict.fromkeys(f"{each.kind}-g{each.group}" if each else plain for each in formats))
 
 
+def kv_cache_dtype(pipeline: "Pipeline") -> str:
+    return "fp8" if pipeline.checkpoint.fp8_cache else "auto"
+
+
 def decode(data: bytes, source: str) -> str:
     """Text as editors and shells of any system write it: less its byte-order mark, and with plain line ends."""
     encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8"

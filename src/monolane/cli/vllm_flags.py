@@ -117,9 +117,8 @@ UNNEEDED = (
 # To pass over one of these would give the operator something else than they asked for.
 REFUSED = (
     _rule(
-        "a quantised KV cache does not exist yet; without the flag, the cache has the model's 16-bit type",
-        "kv-cache-dtype TYPE, calculate-kv-scales, kv-cache-dtype-skip-layers LAYER...",
-        harmless="auto bfloat16 float16",
+        "an FP8 KV cache covers every layer, with the checkpoint's scales or else with 1",
+        "calculate-kv-scales, kv-cache-dtype-skip-layers LAYER...",
     ),
     _rule(
         "LoRA adapters are not supported; merge the adapter into the checkpoint",

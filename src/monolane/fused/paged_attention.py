@@ -18,7 +18,7 @@ _NO_WINDOW = 1 << 30
 
 class _Arguments(ctypes.Structure):
     _fields_ = hopper.fields(
-        pointers="queries cache chunks pages sinks gates out partial_sums arrivals lane_bytes",
+        pointers="queries cache chunks pages sinks key_scales value_scales gates out partial_sums arrivals lane_bytes",
         integers="lanes rows chunk_count gate_stride window partial_units",
         floats="scale",
     )
@@ -32,20 +32,27 @@ def attend(
     window: int | None,
     sinks: Tensor | None,
     gates: Tensor | None,
+    scales: tuple[Tensor, Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """[token, head * head_dim] from `queries` of [token, head, head_dim]. `chunks` and `pages` are those of `Spans`.
 
     The sigmoid of any `gates`, whose rows need not be contiguous, multiplies the result. Padding is not written.
     If `layer` has a first axis of lanes, each lane has its own run of the batch's rows.
+    An FP8 layer's keys and values may have `scales` for each head. Its queries are best given in FP16, and `dtype` is
+    then the model's type, in which the result is.
     """
     (tokens, heads, head_dim), (*lanes, _, kv_heads, blocks, _, _, _, _) = queries.shape, layer.shape
     lane_count = math.prod(lanes)
     assert chunks.shape[0] <= MAX_CHUNKS
-    out = queries.new_empty((tokens, heads * head_dim))
+    out = queries.new_empty((tokens, heads * head_dim), dtype=dtype)
+    queries = queries.to(query_dtype(layer))
+    key_scales, value_scales = scales or (None, None)
     partial_sums, arrivals = hopper.workspace(queries.device)
     unit_bytes = BLOCKINGS[head_dim][0] * 64 * (head_dim + 8) * 4  # see `PARTIAL_FOURS`
     arguments = _Arguments(
-        *map(address, (queries, layer, chunks, pages, sinks, gates, out, partial_sums, arrivals)),
+        *map(address, (queries, layer, chunks, pages, sinks, key_scales, value_scales, gates, out)),
+        *map(address, (partial_sums, arrivals)),
         lane_bytes=layer.nbytes // lane_count,
         lanes=lane_count,
         rows=tokens // lane_count,
@@ -55,13 +62,20 @@ def attend(
         partial_units=partial_sums.nbytes // unit_bytes,
         scale=math.log2(math.e) / math.sqrt(head_dim),
     )
-    launch = hopper.load(kernel(kv_heads, heads // kv_heads, head_dim, 16 * blocks, queries.dtype), queries.device)
-    launch(hopper.sm_count(queries.device), arguments)
+    built = kernel(kv_heads, heads // kv_heads, head_dim, 16 * blocks, out.dtype, fp8=layer.dtype.itemsize == 1)
+    hopper.load(built, queries.device)(hopper.sm_count(queries.device), arguments)
     return out
 
 
+def query_dtype(layer: Tensor) -> torch.dtype:
+    """The type in which the kernel multiplies by this layer's keys and values."""
+    return torch.float16 if layer.dtype.itemsize == 1 else layer.dtype
+
+
 @cache
-def kernel(kv_heads: int, group: int, head_dim: int, page_tokens: int, dtype: torch.dtype) -> Kernel:
+def kernel(kv_heads: int, group: int, head_dim: int, page_tokens: int, dtype: torch.dtype, fp8: bool = False) -> Kernel:
     shape = {"kv_heads": kv_heads, "group": group, "head_dim": head_dim, "page_tokens": page_tokens}
+    types = {"fp8": fp8, "bfloat16": dtype == torch.bfloat16}
     blocking = dict(zip(("consumers", "keys", "stages", "producer_registers"), BLOCKINGS[head_dim], strict=True))
-    return Kernel("Attention", tuple((shape | blocking).items()), dtype, tuple({head_dim, blocking["keys"]}))
+    spec = tuple((shape | types | blocking).items())
+    return Kernel("Attention", spec, torch.float16 if fp8 else dtype, tuple({head_dim, blocking["keys"]}))

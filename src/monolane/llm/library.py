@@ -52,6 +52,7 @@ class LLM:
         max_model_len: int | None = None,
         *,
         kv_cache_gb: float | None = None,
+        kv_cache_dtype: str = "auto",
         gpu_memory_utilization: float | None = None,
         max_num_seqs: int | None = None,
         quantization: Quantization | None = None,
@@ -81,6 +82,7 @@ class LLM:
             dtype=dtype,
             max_model_len=None if max_model_len == -1 else max_model_len,  # vLLM's word for as much as fits
             kv_cache_gb=kv_cache_gb,
+            kv_cache_dtype=kv_cache_dtype,
             gpu_memory_utilization=gpu_memory_utilization,
             quantization=quantization,
             speculate=speculate,

@@ -56,6 +56,8 @@ def open_checkpoints(
     checkpoint = Checkpoint.open(model, source, random_weights=random_weights, progress=progress)
     if options.quantization is not None:
         checkpoint = checkpoint.quantized(options.quantization)
+    if options.kv_cache_dtype == "fp8":
+        checkpoint = checkpoint.with_fp8_cache()
     draft = None
     if options.draft_model is not None:
         describe(dataclasses.replace(checkpoint, random_weights=True))  # a model that cannot run is refused as that

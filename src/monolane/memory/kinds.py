@@ -10,7 +10,7 @@ from torch import Tensor
 from monolane import fused
 
 BLOCK_TOKENS = 16  # the positions that one tensor-core product covers
-VEC_VALUES = 8  # 16 bytes: what one lane hands to the tensor core's loader
+VEC_VALUES = 8  # 16 bytes: what one lane hands to the tensor core's loader. In FP8 that is twice as many
 SEGMENT_TOKENS = 64  # prefill advances recurrent state by so many at once, at a cost that grows with their square
 _COPY_VALUES = 8192  # one head's page is one bulk copy, and those are most efficient near 16 KB
 _MAX_PAGE_TOKENS = 64  # the prefix cache shares whole pages, so small heads do not get longer ones
@@ -19,10 +19,11 @@ _STRIDED_PAGE_TOKENS = 128  # or there would be next to nothing in a page
 
 @dataclass(frozen=True)
 class Paged:
-    """Vectors for each position, in the model's type. All layers with equal memory share one page table.
+    """Vectors for each position, in the model's type or in FP8. All layers with equal memory share one page table.
 
     A layer's page is [head, block, part, head_dim / 8, position in block, 8]. A block holds the same 8 dimensions of
-    its 16 positions side by side, which the kernel reads from shared memory without bank conflicts.
+    its 16 positions side by side, which the kernel reads from shared memory without bank conflicts. In FP8, 16
+    dimensions take the place of 8.
     """
 
     heads: int
@@ -34,6 +35,12 @@ class Paged:
     shared: bool = False  # in the kernel, other SMs read an entry than the one that wrote it
     drafter: bool = False  # a drafter's layers run in passes of their own, so they share no table with the model's
     lookahead: int = 0  # what a position holds depends on so many tokens after it
+    fp8: bool = False  # the values are E4M3
+
+    @property
+    def _packing(self) -> int:
+        """Values in 16 bits."""
+        return 2 if self.fp8 else 1
 
     @property
     def block_entries(self) -> int:
@@ -47,16 +54,16 @@ class Paged:
     def page_tokens(self) -> int:
         if self.stride > 1:
             return max(_STRIDED_PAGE_TOKENS, self.stride * self.block_entries)
-        fitting = min(_COPY_VALUES // (len(self.parts) * self.head_dim), _MAX_PAGE_TOKENS)
+        fitting = min(_COPY_VALUES * self._packing // (len(self.parts) * self.head_dim), _MAX_PAGE_TOKENS)
         return max(1 << (fitting.bit_length() - 1), BLOCK_TOKENS)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        blocks = self.page_entries // self.block_entries
-        return self.heads, blocks, len(self.parts), self.head_dim // VEC_VALUES, self.block_entries, VEC_VALUES
+        blocks, vec_values = self.page_entries // self.block_entries, VEC_VALUES * self._packing
+        return self.heads, blocks, len(self.parts), self.head_dim // vec_values, self.block_entries, vec_values
 
     def stored_as(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
+        return torch.float8_e4m3fn if self.fp8 else dtype
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ class Span:
 
     def store(self, layer: Tensor, *parts: Tensor) -> None:
         """Writes the span's parts, each [tokens, heads, head_dim], to one layer of the pool."""
-        fresh = torch.stack(parts, dim=2).unflatten(3, (-1, VEC_VALUES))
+        fresh = torch.stack(parts, dim=2).unflatten(3, (-1, layer.shape[-1]))
         (page, place), block_entries = self._places, layer.shape[-2]
         _wide(layer)[page, :, place // block_entries, :, :, place % block_entries] = _wide(fresh)
 

@@ -1,6 +1,6 @@
 """From a checkpoint's config to a list of blocks. A family is one short function, and a line in the table here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
@@ -36,6 +36,8 @@ def describe(checkpoint: Checkpoint) -> Model:
         if architecture.lower().replace("_", "") not in (model_type.replace("_", "") + head for head in heads):
             raise MonolaneError(f"architecture {architecture!r} is not supported: it is no plain {model_type} model")
     model = _FAMILIES[model_type](checkpoint)
+    if checkpoint.fp8_cache:
+        model = replace(model, stages=with_fp8_cache(model.stages, scaled=checkpoint.has_cache_scales))
     source = checkpoint.tensors
     for stage in model.stages:
         for role in stage.block.parameters():
@@ -48,6 +50,10 @@ def describe(checkpoint: Checkpoint) -> Model:
     if checkpoint.schemes and checkpoint.format_of(table.name, table.shape):
         raise MonolaneError(f"a quantised embedding is not supported: tensor {table.name} is stored quantised")
     return replace(model, stages=(embedding, *(with_formats(stage, checkpoint.format_of) for stage in others)))
+
+
+def with_fp8_cache(stages: Iterable[Stage], *, scaled: bool) -> tuple[Stage, ...]:
+    return tuple(replace(stage, block=stage.block.with_fp8_cache(scaled=scaled)) for stage in stages)
 
 
 def with_formats(stage: Stage, format_of: Callable[[str, tuple[int, ...]], Format | None]) -> Stage:

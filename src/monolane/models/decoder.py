@@ -21,7 +21,7 @@ _ATTENTION = {
     "norm": "input_layernorm.weight",
     "q_norm": "self_attn.q_norm.weight",
     "k_norm": "self_attn.k_norm.weight",
-    "sinks": "self_attn.sinks",
+    **{part: f"self_attn.{part}" for part in ("sinks", "k_scale", "v_scale")},
     **{part: f"self_attn.{part[0]}_proj.weight" for part in ("q", "k", "v", "out")},
     **{f"{part}_bias": f"self_attn.{part[0]}_proj.bias" for part in ("q", "k", "v", "out")},
 }

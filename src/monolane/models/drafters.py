@@ -14,7 +14,7 @@ from monolane.checkpoint.drafter import EMBEDDING, HEAD, DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.source import Band, TensorSource
 from monolane.errors import MonolaneError
-from monolane.models import settings, with_formats
+from monolane.models import settings, with_formats, with_fp8_cache
 from monolane.models.decoder import attention_of, mlp_of, usual_names
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.rope import rope_of
@@ -90,6 +90,8 @@ def with_draft_model(model: Model, checkpoint: Checkpoint, draft: DraftCheckpoin
         return draft.format_of(_in_drafter(name), shape)
 
     own = [Stage(TapInput(hidden, len(draft.taps)), {"fc": f"{_DRAFTER}fc.weight"}), *_layers(draft), _head(draft)]
+    if checkpoint.fp8_cache:
+        own = list(with_fp8_cache(own, scaled=False))
     *layers, head = (with_formats(stage, format_of) for stage in own)
     drafter = Drafter(
         kind=draft.kind,

@@ -77,7 +77,7 @@ class Network:
         self.max_positions = max_positions
         self.device = next(iter(pools.values())).device
         self.paged = [kind for kind in pools if isinstance(kind, Paged)]
-        self._dtype = pools[self.paged[0]].dtype
+        self._dtype = weights[0][len(model.stages) - 1].vectors["norm"].dtype
         self.states = [pool for kind, pool in pools.items() if isinstance(kind, Recurrent)]
         self.rope_tables = {rope: rope.table(max_positions, self.device) for rope in model.ropes}
         self.routes: Tensor | None = None

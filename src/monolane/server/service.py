@@ -42,7 +42,8 @@ class Service:
         """For the log. Scripts read the context's length from its end."""
         info = self.pipeline.info
         drafts = f"; drafts by {info.drafter}" if info.drafter else ""
-        return f"{info}{drafts}; a cache of {self.cache_tokens} tokens; {info.max_positions} tokens of context"
+        cache = "an FP8 cache" if self.pipeline.checkpoint.fp8_cache else "a cache"
+        return f"{info}{drafts}; {cache} of {self.cache_tokens} tokens; {info.max_positions} tokens of context"
 
     @property
     def in_flight(self) -> int:

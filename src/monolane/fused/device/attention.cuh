@@ -3,6 +3,9 @@
 // A unit of work is a tile of one KV head's queries, ordered by position and then by head. It goes through the keys
 // that they see with an online softmax. As in FlashAttention 3, a warpgroup works out one tile's softmax while the
 // tensor cores add the values of the tile before, and the warpgroups take turns at starting their products.
+//
+// The producer widens the codes of an FP8 cache in shared memory. That takes one instruction for two if it is to FP16,
+// so the kernel is then built for that type and gets its queries in it, whatever the model's type is.
 #pragma once
 
 #include "pipeline.cuh"
@@ -14,6 +17,8 @@ struct AttentionSpec {
   int group;  // the query heads of each
   int head_dim;
   int page_tokens;
+  bool fp8;       // the cache holds E4M3 codes
+  bool bfloat16;  // the model's type, which is that of the output, the gates, the sinks and the scales
   int consumers;  // warpgroups, with 64 queries each
   int keys;       // in a tile
   int stages;
@@ -35,6 +40,8 @@ struct AttentionArguments {
   const Chunk* chunks;
   const int* pages;
   const u16* sinks;
+  const u16* key_scales;  // for each KV head: what its codes are multiplied by, if not by 1
+  const u16* value_scales;
   const u16* gates;  // [row, head, dimension] with `gate_stride` between rows. Their sigmoid multiplies the output
   u16* out;
   Four<float>* partial_sums;
@@ -57,6 +64,8 @@ struct Attention {
   static constexpr int BLOCK_TOKENS = 16;  // a block of a page is [key or value][head_dim / 8][position][8]
   static constexpr int BLOCKS = S.keys / BLOCK_TOKENS;
   static constexpr int PART_BYTES = BLOCK_TOKENS * S.head_dim * 2;
+  static constexpr int STORED_BYTES =
+      S.fp8 ? PART_BYTES / 2 : PART_BYTES;  // in FP8 it is [head_dim / 16][position][16]
   static constexpr int MATRIX_BYTES = 8 * 8 * 2;
   static constexpr int PANELS = ceil_div(S.head_dim, PANEL_COLUMNS);
   static constexpr int PANEL_BYTES = QUERIES * PANEL_ROW_BYTES;
@@ -76,6 +85,7 @@ struct Attention {
     RingBarriers<S.stages> value_barriers;
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES);
+  static_assert(!(S.fp8 && BFLOAT16));
 
   struct Unit {
     Chunk chunk;
@@ -182,6 +192,11 @@ struct Attention {
     return u64(unit.chunk.first_row + token_of(unit, query)) * row_stride + head_of(unit, query) * S.head_dim;
   }
 
+  static DEVICE float model_value(u16 bits) { return to_float<S.bfloat16>(bits); }
+  static DEVICE float scale_of(const u16* scales, const Unit& unit) {
+    return S.fp8 && scales ? model_value(scales[unit.head]) : 1;
+  }
+
   // The producer
 
   static constexpr int WARP_BLOCKS = ceil_div(BLOCKS, WARPGROUP_WARPS);
@@ -196,11 +211,15 @@ struct Attention {
       find_blocks(blocks, unit, unit.first_key, warp);
       copy_tile<false>(keys, blocks, unit, unit.first_key, warp);
       copy_queries(queries, unit);
+      if (S.fp8) widen_tile<false, 0>(keys, warp);
       ROLLED for (int key = unit.first_key; key < unit.end_key; key += S.keys) {
         u32 next[WARP_BLOCKS];
         find_blocks(next, unit, key + S.keys, warp);
-        if (key + S.keys < unit.end_key) copy_tile<false>(keys, next, unit, key + S.keys, warp);
+        const bool has_next = key + S.keys < unit.end_key;
+        if (has_next) copy_tile<false>(keys, next, unit, key + S.keys, warp);
         copy_tile<true>(values, blocks, unit, key, warp);
+        if (S.fp8 && has_next) widen_tile<false, 1>(keys, warp);
+        if (S.fp8) widen_tile<true, 0>(values, warp);
         UNROLLED for (int i = 0; i < WARP_BLOCKS; ++i) blocks[i] = next[i];
       }
     });
@@ -228,16 +247,36 @@ struct Attention {
     }
   }
 
+  // A warp copies a block in turns, each lane 16 bytes of position lane % 16. In FP8 those are widened to two vecs.
+  static constexpr int TURNS = STORED_BYTES / (LANES * 16);
+  static constexpr int WIDENED_VECS = S.fp8 ? 2 : 1;
+
+  // In shared memory, from a position's 8 dimensions to its next 8.
+  template <bool VALUES>
+  static constexpr int VEC_STRIDE = VALUES ? 2 * MATRIX_BYTES : MATRIX_BYTES;
+
+  // Where the lane's first copy of a tile goes.
+  template <bool VALUES>
+  static DEVICE u32 first_place(const Ring<S.stages>& ring, u32 warp) {
+    const u32 lane = lane_index();
+    const u32 block = shared_address(VALUES ? shared().values[ring.stage][warp] : shared().keys[ring.stage][warp]);
+    const u32 position = lane / 8 % 2 * (VALUES ? MATRIX_BYTES : PART_BYTES / 2) + lane % 8 * 16;
+    return block + position + lane / 16 * WIDENED_VECS * VEC_STRIDE<VALUES>;
+  }
+
+  // And how much further on that of a turn in another of the warp's blocks goes.
+  template <bool VALUES>
+  static DEVICE constexpr u32 offset_in_tile(int block, int turn) {
+    return block * WARPGROUP_WARPS * PART_BYTES + 2 * turn * WIDENED_VECS * VEC_STRIDE<VALUES>;
+  }
+
   // Positions that no query sees become zeros. They may never have been written, and a NaN would survive the mask.
   template <bool VALUES>
   DEVICE void copy_tile(Ring<S.stages>& ring, const u32 (&pages)[WARP_BLOCKS], const Unit& unit, int first_key,
                         u32 warp) const {
     constexpr int PAGE_BLOCKS = S.page_tokens / BLOCK_TOKENS;
-    constexpr int TURN_BYTES = LANES * 16;
     const u32 lane = lane_index();
-    const u32 tile = shared_address(VALUES ? shared().values[ring.stage] : shared().keys[ring.stage]);
-    const u32 in_block =
-        VALUES ? lane * 16 : lane / 8 % 2 * (PART_BYTES / 2) + lane / 16 * MATRIX_BYTES + lane % 8 * 16;
+    const u32 own = first_place<VALUES>(ring, warp);
     ring.wait_until_empty();
     UNROLLED for (int i = 0; i < WARP_BLOCKS; ++i) {
       const u32 block = i * WARPGROUP_WARPS + warp;
@@ -245,15 +284,39 @@ struct Attention {
       const int first = first_key + block * BLOCK_TOKENS;
       const u32 stored = (pages[i] * S.kv_heads + unit.head) * PAGE_BLOCKS + u32(first) / BLOCK_TOKENS % PAGE_BLOCKS;
       const u8* source =
-          arguments.cache + unit.lane * arguments.lane_bytes + u64(stored) * (2 * PART_BYTES) + VALUES * PART_BYTES;
-      const u32 target = tile + block * PART_BYTES;
+          arguments.cache + unit.lane * arguments.lane_bytes + u64(stored) * (2 * STORED_BYTES) + VALUES * STORED_BYTES;
       const int position = first + lane % BLOCK_TOKENS;
       const bool seen = position >= unit.first_seen && position < unit.end_seen;
-      UNROLLED for (int offset = 0; offset < PART_BYTES; offset += TURN_BYTES) {
-        copy_vec(target + in_block + (VALUES ? offset : offset / 2), source + lane * 16 + offset, seen);
+      UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
+        copy_vec(own + offset_in_tile<VALUES>(i, turn), source + (turn * LANES + lane) * 16, seen);
       }
     }
+    if (S.fp8) return commit_copies();
     arrive_after_copies(ring.full());
+    ring.advance();
+  }
+
+  // Once the tile's codes have landed, each lane widens those that it copied, so no lane waits for another.
+  template <bool VALUES, int LATER_TILES>
+  static DEVICE void widen_tile(Ring<S.stages>& ring, u32 warp) {
+    constexpr int AHEAD = smaller(TURNS, 4);
+    const u32 own = first_place<VALUES>(ring, warp);
+    wait_for_committed_copies<LATER_TILES>();
+    UNROLLED for (int i = 0; i < WARP_BLOCKS; ++i) {
+      if (i * WARPGROUP_WARPS + warp >= BLOCKS) break;
+      UNROLLED for (int first = 0; first < TURNS; first += AHEAD) {
+        Four<u32> codes[AHEAD];
+        UNROLLED for (int j = 0; j < AHEAD; ++j) codes[j] = load_vec(own + offset_in_tile<VALUES>(i, first + j));
+        UNROLLED for (int j = 0; j < 2 * AHEAD; ++j) {
+          const u32 low = codes[j / 2].at[j % 2 * 2];
+          const u32 high = codes[j / 2].at[j % 2 * 2 + 1];
+          store_vec(own + offset_in_tile<VALUES>(i, first + j / 2) + j % 2 * VEC_STRIDE<VALUES>,
+                    {widen_fp8(low), widen_fp8(low >> 16), widen_fp8(high), widen_fp8(high >> 16)});
+        }
+      }
+    }
+    fence_before_products();
+    arrive(ring.full());
     ring.advance();
   }
 
@@ -276,6 +339,7 @@ struct Attention {
       float scores[S.keys / 2];
       u32 weights[S.keys / 4];
       float fades[2];
+      const float scale = arguments.scale * scale_of(arguments.key_scales, unit);
       const int positions[2] = {position_of(unit, warp * 16 + lane_index() / 4),
                                 position_of(unit, warp * 16 + lane_index() / 4 + 8)};
       // Every query of the warp sees all of a tile that starts between these.
@@ -285,7 +349,7 @@ struct Attention {
         pin(scores);
         done_with(keys);
         if (key < first_whole || key > last_whole) mask(scores, positions, key);
-        exponentiate(scores, softmax, fades);
+        exponentiate(scores, scale, softmax, fades);
       };
 
       queries.wait_until_full();
@@ -354,7 +418,7 @@ struct Attention {
   }
 
   // Turns the scores into weights. What has been summed before must then be multiplied by `fades`.
-  DEVICE void exponentiate(float (&scores)[S.keys / 2], Softmax& softmax, float (&fades)[2]) const {
+  static DEVICE void exponentiate(float (&scores)[S.keys / 2], float scale, Softmax& softmax, float (&fades)[2]) {
     UNROLLED for (int row = 0; row < 2; ++row) {
       float tops[2] = {scores[2 * row], scores[2 * row + 1]};
       UNROLLED for (int i = 2; i < S.keys / 4; ++i) tops[i % 2] =
@@ -362,13 +426,13 @@ struct Attention {
       float top = greater(tops[0], tops[1]);
       top = greater(top, from_lane_xor(top, 1));
       top = greater(top, from_lane_xor(top, 2));
-      const float peak = greater(softmax.peaks[row], top * arguments.scale);
+      const float peak = greater(softmax.peaks[row], top * scale);
       fades[row] = fast_exp2(softmax.peaks[row] - peak);
       softmax.peaks[row] = peak;
       softmax.totals[row] *= fades[row];
     }
     UNROLLED for (int i = 0; i < S.keys / 2; ++i) {
-      scores[i] = fast_exp2(scores[i] * arguments.scale - softmax.peaks[i / 2 % 2]);
+      scores[i] = fast_exp2(scores[i] * scale - softmax.peaks[i / 2 % 2]);
       softmax.totals[i / 2 % 2] += scores[i];
     }
     pin(scores);
@@ -423,8 +487,8 @@ struct Attention {
       total += from_lane_xor(total, 1);
       total += from_lane_xor(total, 2);
       if (arguments.sinks)
-        total += fast_exp2(to_float(arguments.sinks[head_of(unit, query)]) * LOG2_E - softmax.peaks[row]);
-      const float share = fast_reciprocal(total);
+        total += fast_exp2(model_value(arguments.sinks[head_of(unit, query)]) * LOG2_E - softmax.peaks[row]);
+      const float share = fast_reciprocal(total) * scale_of(arguments.value_scales, unit);
       const bool exists = unit.first_query + query < unit.chunk.count * S.group;
       auto* target = reinterpret_cast<Four<u32>*>(arguments.out + offset_of(unit, query)) + lane % 4;
       const auto* gates =
@@ -439,7 +503,7 @@ struct Attention {
         Four<u32> pairs;
         UNROLLED for (int i = 0; i < 4; ++i) {
           const float* sums = &softmax.sums[4 * (first + i) + 2 * row];
-          pairs.at[i] = to_pair(sums[0] * share, sums[1] * share);
+          pairs.at[i] = to_pair<S.bfloat16>(sums[0] * share, sums[1] * share);
         }
         Four<u32> vec = shared().staging[warp].template to_rows<false>(pairs);
         if (arguments.gates) {
@@ -451,8 +515,8 @@ struct Attention {
   }
 
   static DEVICE u32 gated(u32 pair, u32 gates) {
-    const auto half = [&](int shift) { return to_float(u16(pair >> shift)) * sigmoid(to_float(u16(gates >> shift))); };
-    return to_pair(half(0), half(16));
+    const auto half = [&](int shift) { return model_value(pair >> shift) * sigmoid(model_value(gates >> shift)); };
+    return to_pair<S.bfloat16>(half(0), half(16));
   }
 };
 

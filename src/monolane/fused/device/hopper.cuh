@@ -92,6 +92,14 @@ DEVICE void load_matrices(u32* words, u32 address) {
   }
 }
 
+DEVICE void store_vec(u32 address, Four<u32> vec) {
+  const auto [a, b, c, d] = vec.at;
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+// Lets the tensor cores see what this thread has stored.
+DEVICE void fence_before_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 template <bool TRANSPOSED>
 DEVICE void store_matrices(u32 address, Four<u32> words) {
   const auto [a, b, c, d] = words.at;
@@ -146,6 +154,14 @@ DEVICE void copy_vec(u32 target, const void* source, bool present = true) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Ends a group of this thread's `copy_vec`s. The wait is for all groups but the last PENDING.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_committed_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 DEVICE void copy_bulk(u32 target, const void* source, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier)
@@ -195,9 +211,21 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+template <bool BF16 = BFLOAT16>
 DEVICE u32 to_pair(float low, float high) {
   u32 pair;
-  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (BF16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Two E4M3 codes as a pair of FP16.
+DEVICE u32 widen_fp8(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
 }
 
@@ -207,7 +235,10 @@ DEVICE float fp16_to_float(u16 half) {
   return value;
 }
 
-DEVICE float to_float(u16 half) { return BFLOAT16 ? as_float(u32(half) << 16) : fp16_to_float(half); }
+template <bool BF16 = BFLOAT16>
+DEVICE float to_float(u16 half) {
+  return BF16 ? as_float(u32(half) << 16) : fp16_to_float(half);
+}
 
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
   asm("mul.rn." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));

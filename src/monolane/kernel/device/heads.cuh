@@ -14,11 +14,18 @@ struct AttentionSpec {
   long long q_norm = ABSENT;
   long long k_norm = ABSENT;
   long long sinks = ABSENT;
+  long long k_scale = ABSENT;  // for each KV head: what the codes in an FP8 cache are multiplied by
+  long long v_scale = ABSENT;
   int rope;                         // its index among the launch's
   float scale;                      // of the scores, for a softmax in base 2
   bool causal = true;               // this and the next are for a drafter's layers
   long long context_norm = ABSENT;  // takes the place of `qkv`'s norm while it remembers
 };
+
+template <long long OFFSET>
+DEVICE float load_cache_scale(const u8* weights, u32 head) {
+  return OFFSET == ABSENT ? 1 : load_value<OFFSET>(weights, head);
+}
 
 // One split of one KV head, for `count` of the span's queries. Those are numbered by position, then by head.
 template <AttentionShape A>
@@ -72,15 +79,15 @@ class Heads {
   // fences once a pass, before it copies these pages.
   static DEVICE void store_fresh(Consumer& self, const Queries& tile) {
     const Span span = tile.range.span;
-    ROLLED for (u32 i = CONSUMERS - 1 - self.thread(); i < span.count * 2 * HEAD_VECS; i += CONSUMERS) {
-      const u32 index = i / (2 * HEAD_VECS);
-      const u32 vec = i % (2 * HEAD_VECS);
+    ROLLED for (u32 i = CONSUMERS - 1 - self.thread(); i < span.count * 2 * CACHED_VECS; i += CONSUMERS) {
+      const u32 index = i / (2 * CACHED_VECS);
+      const u32 vec = i % (2 * CACHED_VECS);
       const u32 position = span.position + index;
       if (tile.range.split_of(position) != tile.split) continue;
       u8* page = tile.range.template page_address<S.block.memory>(self, position / A.page_tokens, tile.head);
       Vec* block = reinterpret_cast<Vec*>(page + position % A.page_tokens / BLOCK_TOKENS * BLOCK_BYTES);
       block[vec * BLOCK_TOKENS + position % BLOCK_TOKENS] =
-          scratch<Scratch>().fresh[index][vec / HEAD_VECS][vec % HEAD_VECS];
+          scratch<Scratch>().fresh[index][vec / CACHED_VECS][vec % CACHED_VECS];
     }
   }
 
@@ -88,6 +95,7 @@ class Heads {
   static constexpr int GROUP = KvRange<A>::GROUP;
   static constexpr int BLOCK_BYTES = KvRange<A>::BLOCK_BYTES;
   static constexpr int HEAD_VECS = Softmax<A>::HEAD_VECS;
+  static constexpr int CACHED_VECS = KvRange<A>::CACHED_VECS;
 
   // One head of the projection, on its way to shared memory.
   struct HeadRow {
@@ -150,6 +158,7 @@ class Heads {
   }
 
   // A team waits for one head, unless that is STAGED. A query or key it normalises, if the model does, and rotates.
+  // For an FP8 cache it rounds keys and values here, so that this pass sees what later ones will read.
   template <int WIDTH, bool STAGED>
   static DEVICE void receive_head(Consumer& self, const u8* weights, const Queries& tile, HeadRow source) {
     const bool active = is_active(self);
@@ -161,6 +170,9 @@ class Heads {
       turns[half] = load_constant<Pack<float, 4>>(rope + half * HALF);
       if (S.q_norm != ABSENT) gains[half] = load_constant<Pack<u32, 2>>(norm + 2 * half * HALF);
     }
+    const bool is_key = source.head < A.heads + A.kv_heads;  // or a query
+    const float cache_scale =
+        is_key ? load_cache_scale<S.k_scale>(weights, tile.head) : load_cache_scale<S.v_scale>(weights, tile.head);
     Pack<u32, 2> pairs[2];
     if constexpr (STAGED) {
       UNROLL for (int half = 0; half < 2; ++half) pairs[half] = active ? place_of(self, source, half) : Pack<u32, 2>{};
@@ -185,15 +197,26 @@ class Heads {
       turned[1][i] = fmaf(high, turns[0].at[i], low * turns[1].at[i]);
     }
     UNROLL for (int half = 0; half < 2 && active; ++half) {
-      if (source.head < A.heads + A.kv_heads) {
-        pairs[half] = {Half::pack(turned[half][0], turned[half][1]), Half::pack(turned[half][2], turned[half][3])};
-      } else if (WIDTH > 1 && !(add_squares(0, pairs[half]) < INFINITE)) {
+      if (is_key) {
+        using Factor = typename Softmax<A>::Factor;
+        pairs[half] = {Factor::pack(turned[half][0], turned[half][1]), Factor::pack(turned[half][2], turned[half][3])};
+      } else if ((WIDTH > 1 || A.fp8) && !(add_squares(0, pairs[half]) < INFINITE)) {
         // The queries before a draft give its values no weight, but zero times infinity is NaN. So such values count
-        // as zeros, and their column fails on its own.
+        // as zeros, and their column fails on its own. FP8 has no infinity, so there a narrow pass does the same.
         pairs[half] = {};
         shared().logits_invalid[tile.first_column + source.index] = true;
       }
-      place_of(self, source, half) = pairs[half];
+      if (A.fp8 && source.head >= A.heads && source.head < FIRST_GATE) {
+        const auto [first, second] = pairs[half].at;
+        float four[4] = {Half::low(first), Half::high(first), Half::low(second), Half::high(second)};
+        UNROLL for (int i = 0; i < 4; ++i) {
+          if (is_key) four[i] = turned[half][i];
+          if (S.k_scale != ABSENT) four[i] = fast_divide(four[i], cache_scale);
+        }
+        reinterpret_cast<u32*>(source.to)[(half * HALF + dimension_of(self)) / 4] = pack_fp8(four);
+      } else {
+        place_of(self, source, half) = pairs[half];
+      }
     }
   }
 };

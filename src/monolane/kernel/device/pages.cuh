@@ -16,10 +16,11 @@ struct AttentionShape {
   int page_tokens;
   int lead_pages;  // a context of up to so many pages is not split
   bool gated;
+  bool fp8 = false;            // the cache holds E4M3 codes
   int longest_span = COLUMNS;  // that it attends from
 };
 
-// A head's page is blocks of 16 positions, each [key or value][head_dim / 8][position][8].
+// A head's page is blocks of 16 positions, each [key or value][vec][position]. A vec is 8 dimensions, or 16 in FP8.
 constexpr int BLOCK_TOKENS = 16;
 
 // The positions that one job's queries in this pass see between them.
@@ -33,7 +34,8 @@ struct KvRange {
   static constexpr int SPLITS = larger(1, smaller(SMS / A.kv_heads, 64));  // of which a lane merges two at most
   static constexpr u32 OTHERS = larger(SPLITS - 1, 1);                     // than split 0
   static constexpr int PAGE_BLOCKS = A.page_tokens / BLOCK_TOKENS;
-  static constexpr int BLOCK_BYTES = 2 * BLOCK_TOKENS * 2 * A.head_dim;
+  static constexpr int CACHED_VECS = A.head_dim / (A.fp8 ? 16 : 8);  // of a key or a value
+  static constexpr int BLOCK_BYTES = 2 * CACHED_VECS * BLOCK_TOKENS * VEC_BYTES;
 
   // Every warp must pass every chunk, even one with no block for it. So where there is room, a chunk has several pages.
   static constexpr int FITTING_BLOCKS = next_power_of_two(SHARED_BYTES / 5 / BLOCK_BYTES + 1) / 2;

@@ -1,6 +1,9 @@
 // Softmax-weighted sums of values, made in parts: online by each warp, then over an SM's warps, then over the splits.
 // Scores are in base 2, and a peak is the largest so far. A part with nothing in it leaves every bit of the result
 // unchanged.
+//
+// With an FP8 cache the products are in FP16 whatever the model's type, since one instruction widens two codes to that.
+// The sums are then those of the bare codes, and blocks/attention.cuh applies the scales.
 #pragma once
 
 #include "exchange.cuh"
@@ -47,12 +50,20 @@ DEVICE float load_sink(const u8* weights, u32 head) {
   return OFFSET == ABSENT ? -INFINITE : load_value<OFFSET>(weights, head) * LOG2_E;
 }
 
+// The 16-bit type of the queries and of the softmax's weights.
+template <bool FP8>
+struct ScoreType : Half {};
+
+template <>
+struct ScoreType<true> : Fp16 {};
+
 template <AttentionShape A>
 struct Softmax {
   using Range = KvRange<A>;
   static constexpr int GROUP = Range::GROUP;
   static constexpr int SPLITS = Range::SPLITS;
   static constexpr int HEAD_VECS = A.head_dim / 8;
+  static constexpr int CACHED_VECS = Range::CACHED_VECS;
   // The queries whose sums the warps merge at a time. More would take shared memory from the ring.
   static constexpr int MERGED_QUERIES = A.head_dim <= 64    ? 8
                                         : A.head_dim <= 128 ? (GROUP > 4 && !SMALL_SHARED ? 8 : 4)
@@ -60,7 +71,8 @@ struct Softmax {
 
   static constexpr int STAGED_QUERIES = 4;  // whose sums fit in the place of a warp's eight queries
 
-  using Query = Vec[HEAD_VECS + 1];  // the spare vec spreads the rows over the banks
+  using Factor = ScoreType<A.fp8>;
+  using Query = Vec[HEAD_VECS + (A.fp8 ? 2 : 1)];  // the spare vecs spread the rows over the banks
 
   // One warp's sums for some queries, in shared memory.
   template <int QUERIES>
@@ -80,7 +92,7 @@ struct Softmax {
       Query all_queries[Range::HAS_BY_QUERY ? 8 * WARPS : 1];
     };
     Query queries[Range::TILE_QUERIES];
-    Vec fresh[COLUMNS][2][HEAD_VECS];  // the keys and values of a span
+    Vec fresh[COLUMNS][2][HEAD_VECS];  // the keys and values of a span, each starting with its CACHED_VECS
     Vec gates[A.gated ? Range::TILE_QUERIES : 1][HEAD_VECS];
   };
 
@@ -95,15 +107,19 @@ struct Softmax {
     alignas(128) u64 partials[COLUMNS][A.heads][SPLITS][A.head_dim + 4];  // FP32: an output, its peak and its total
   };
 
-  // Where a vec of a block's keys (half 0) or values lies, for a step of the product. The pass's own positions are not
-  // in the copied page yet, so they come from `fresh`. So do those after them, which get no weight but could hold NaNs.
-  static DEVICE const u8* find_vec(const u8* block, u32 start, Span span, int half, int step, int row, int vec) {
+  // A matrix load takes two vecs of each of a block's positions. Of an odd number, the last load has one twice.
+  static constexpr int LOADS = ceil_div(CACHED_VECS, 2);
+
+  // Where a vec of a block's keys (half 0) or values lies, for one of the loads. The pass's own positions are not in
+  // the copied page yet, so they come from `fresh`. So do those after them, which get no weight but could hold NaNs.
+  static DEVICE const u8* find_vec(const u8* block, u32 start, Span span, int half, int load, int row, int vec) {
     constexpr int VEC_STRIDE = BLOCK_TOKENS * VEC_BYTES;
+    if (CACHED_VECS % 2 == 1 && load == LOADS - 1) vec = 0;
     const bool is_fresh = start + row >= span.position;
     const u32 column = min(start + row - span.position, span.count - 1);
     const u8* first = is_fresh ? reinterpret_cast<const u8*>(&scratch<Scratch>().fresh[column][half][vec])
-                               : block + (half * HEAD_VECS + vec) * VEC_STRIDE + row * VEC_BYTES;
-    return first + step * (2 * (is_fresh ? VEC_BYTES : VEC_STRIDE));
+                               : block + (half * CACHED_VECS + vec) * VEC_STRIDE + row * VEC_BYTES;
+    return first + load * (2 * (is_fresh ? VEC_BYTES : VEC_STRIDE));
   }
 
   // One warp's running sums for eight queries. Keys and values are the tensor core's 16 rows, and queries its columns.
@@ -115,13 +131,10 @@ struct Softmax {
     DEVICE void add(const Consumer& self, const u8* block, u32 start, const Range& range, const Query* eight, u32 query,
                     float scale) {
       const int lane = self.lane;
-      const u32* queries = reinterpret_cast<const u32*>(eight[self.operand_lane() / 4]) + lane % 4;
       Sums chains[2] = {};
-      const auto load_keys = [&](int step) {
-        const auto keys = [&](int row, int vec) { return find_vec(block, start, range.span, 0, step, row, vec); };
-        return Factors{load_tile(lane, keys), {queries[8 * step], queries[8 * step + 4]}};
-      };
-      multiply_steps(load_keys, [&](int step) -> Sums& { return chains[step % 2]; });
+      multiply_keys(chains, lane, eight[self.operand_lane() / 4], [&](int load) {
+        return load_tile(lane, [&](int row, int vec) { return find_vec(block, start, range.span, 0, load, row, vec); });
+      });
       float weights[LANE_SUMS];
       UNROLL for (int i = 0; i < LANE_SUMS; ++i) {
         const u32 own = range.span.position + min((query + lane % 4 * 2 + i % 2) / GROUP, range.span.count - 1);
@@ -142,13 +155,11 @@ struct Softmax {
         UNROLL for (Sums& sums : sums_) { UNROLL for (int k = i; k < LANE_SUMS; k += 2) sums.at[k] *= fade; }
       }
       Pack<u32, LANE_ROWS> pairs;
-      UNROLL for (int i = 0; i < LANE_ROWS; ++i) pairs.at[i] = Half::pack(weights[2 * i], weights[2 * i + 1]);
-      const Operand shares = to_operand(lane, pairs);
-      const auto load_values = [&](int step) {
-        const auto values = [&](int row, int vec) { return find_vec(block, start, range.span, 1, step, row, vec); };
-        return Factors{load_tile_transposed(lane, values), shares};
-      };
-      multiply_steps(load_values, [&](int step) -> Sums& { return sums_[step]; });
+      UNROLL for (int i = 0; i < LANE_ROWS; ++i) pairs.at[i] = Factor::pack(weights[2 * i], weights[2 * i + 1]);
+      multiply_values(to_operand(lane, pairs), [&](int load) {
+        const auto values = [&](int row, int vec) { return find_vec(block, start, range.span, 1, load, row, vec); };
+        return load_tile_transposed(lane, values);
+      });
     }
 
     // Until this, each lane has only the totals of its own keys.
@@ -182,29 +193,74 @@ struct Softmax {
         }
         UNROLL for (int step = 0; step < STEPS; ++step) {
           UNROLL for (int row = 0; row < LANE_ROWS; ++row) {
-            part.rows[slot][16 * step + self.lane / 4 + 8 * row] = sums_[step].at[i + 2 * row];
+            const int dimension = A.fp8 ? 32 * (step / 2) + 2 * (self.lane / 4 + 8 * row) + step % 2
+                                        : 16 * step + self.lane / 4 + 8 * row;
+            if (CACHED_VECS % 2 == 0 || dimension < A.head_dim)
+              part.rows[slot][dimension] = sums_[step].at[i + 2 * row];
           }
         }
       }
     }
 
    private:
-    static constexpr int STEPS = A.head_dim / STEP_COLUMNS;
+    static constexpr int LOAD_STEPS = A.fp8 ? 2 : 1;  // the products that one load feeds
+    static constexpr int STEPS = LOADS * LOAD_STEPS;
 
     struct Factors {
       Tile tile;
-      Operand operand;
+      Operand operands[LOAD_STEPS];
     };
 
-    // Adds the product of `load(step)` to `sums_of(step)`. The loads run ahead, or each product would wait for its own.
-    static DEVICE void multiply_steps(auto load, auto sums_of) {
-      constexpr int AHEAD = MANY_REGISTERS ? smaller(4, STEPS) : 1;
-      Factors loaded[AHEAD];
-      UNROLL for (int step = 0; step < AHEAD; ++step) loaded[step] = load(step);
-      UNROLL for (int step = 0; step < STEPS; ++step) {
-        Half::accumulate(sums_of(step), loaded[step % AHEAD].tile, loaded[step % AHEAD].operand);
-        if (step + AHEAD < STEPS) loaded[step % AHEAD] = load(step + AHEAD);
+    // Calls `use(index, load(index))` for each load. The loads run ahead, or each product would wait for its own.
+    static DEVICE void for_each_load(auto load, auto use) {
+      constexpr int AHEAD = MANY_REGISTERS ? smaller(4 / LOAD_STEPS, LOADS) : 1;
+      decltype(load(0)) loaded[AHEAD];
+      UNROLL for (int index = 0; index < AHEAD; ++index) loaded[index] = load(index);
+      UNROLL for (int index = 0; index < LOADS; ++index) {
+        use(index, loaded[index % AHEAD]);
+        if (index + AHEAD < LOADS) loaded[index % AHEAD] = load(index + AHEAD);
       }
+    }
+
+    // In FP8 each vec is a step, and a lane has four neighbouring dimensions of it. It takes the same of the query.
+    static DEVICE void multiply_keys(Sums (&chains)[2], int lane, const Query& query, auto load_keys) {
+      if constexpr (A.fp8) {
+        const Operand* fours = reinterpret_cast<const Operand*>(query) + lane % 4;
+        const auto load = [&](int index) {
+          return Factors{load_keys(index), {fours[8 * index], fours[8 * index + 4]}};
+        };
+        for_each_load(load, [&](int index, const Factors& codes) {
+          UNROLL for (int vec = 0; vec < 2 && 2 * index + vec < CACHED_VECS; ++vec) {
+            Tile keys;
+            UNROLL for (int row = 0; row < LANE_ROWS; ++row) {
+              const Pack<u32, 2> pairs = widen_fp8(codes.tile.at[vec * LANE_ROWS + row], false);
+              keys.at[row] = pairs.at[0];
+              keys.at[LANE_ROWS + row] = pairs.at[1];
+            }
+            Factor::accumulate(chains[vec], keys, codes.operands[vec]);
+          }
+        });
+      } else {
+        const u32* pairs = reinterpret_cast<const u32*>(query) + lane % 4;
+        const auto load = [&](int step) { return Factors{load_keys(step), {{pairs[8 * step], pairs[8 * step + 4]}}}; };
+        for_each_load(load, [&](int step, const Factors& keys) {
+          Factor::accumulate(chains[step % 2], keys.tile, keys.operands[0]);
+        });
+      }
+    }
+
+    // The load transposes 16 bits at a time. So in FP8 a word has two dimensions of two positions, and one step takes
+    // the load's even dimensions and the next its odd ones.
+    DEVICE void multiply_values(Operand shares, auto load_values) {
+      for_each_load(load_values, [&](int index, const Tile& loaded) {
+        UNROLL for (int step = 0; step < LOAD_STEPS; ++step) {
+          Tile values = loaded;
+          if constexpr (A.fp8) {
+            UNROLL for (u32& word : values.at) word = widen_fp8(word, true).at[step];
+          }
+          Factor::accumulate(sums_[LOAD_STEPS * index + step], values, shares);
+        }
+      });
     }
 
     Sums sums_[STEPS] = {};

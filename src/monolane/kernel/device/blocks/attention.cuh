@@ -43,6 +43,7 @@ class Attention {
         const Queries tile{range, head, split, first, count, WIDTH == 1 ? 0 : job << self.launch.column_bits};
         WIDTH == 1 ? self.spare_registers() : self.forget_addresses();
         if (S.sinks != ABSENT) prefetch_to_l1(weights + S.sinks + 2 * head * GROUP);
+        if (S.v_scale != ABSENT) prefetch_to_l1(weights + S.v_scale + 2 * head);
         if constexpr (WIDTH > 1 && Range::HAS_BY_QUERY) {
           if (range.is_by_query()) return attend_by_query(self, weights, tile);
         }
@@ -92,6 +93,7 @@ class Attention {
   static DEVICE void attend_by_block(Consumer& self, const u8* weights, const Queries& tile) {
     constexpr int EIGHTS = ceil_div(smaller(smaller(WIDTH, A.longest_span) * GROUP, Range::TILE_QUERIES), 8);
     const Range& range = tile.range;
+    const float scale = S.scale * load_cache_scale<S.k_scale>(weights, tile.head);
     Heads<S>::template receive_all<WIDTH>(self, weights, tile);
     sync_consumers();
     self.mark_wait(Phase::ATTENTION);
@@ -104,7 +106,7 @@ class Attention {
       UNROLL for (int i = 0; i < EIGHTS; ++i) {
         if (block >= blocks || 8 * i >= tile.count) break;
         softmaxes[i].template add<S.causal>(self, mine, range.start_of(tile.split, first + block), range,
-                                            scratch<Scratch>().queries + 8 * i, tile.first + 8 * i, S.scale);
+                                            scratch<Scratch>().queries + 8 * i, tile.first + 8 * i, scale);
       }
       release_chunk(self);
     });
@@ -137,6 +139,7 @@ class Attention {
   // The blocks come in the order of the warps that would have had them, and each such share is summed apart.
   static DEVICE void attend_by_query(Consumer& self, const u8* weights, const Queries& tile) {
     const Range& range = tile.range;
+    const float scale = S.scale * load_cache_scale<S.k_scale>(weights, tile.head);
     Heads<S>::template receive_all<COLUMNS, true>(self, weights, tile);
     sync_consumers();
     self.mark_wait(Phase::ATTENTION);
@@ -150,7 +153,7 @@ class Attention {
         const u8* chunk = take_chunk(self, blocks * BLOCK_BYTES);
         ROLLED for (u32 i = 0; i < blocks && own < tile.count; ++i) {
           share.template add<S.causal>(self, chunk + i * BLOCK_BYTES, range.start_of(tile.split, first + i * WARPS),
-                                       range, scratch<Scratch>().all_queries + own, tile.first + own, S.scale);
+                                       range, scratch<Scratch>().all_queries + own, tile.first + own, scale);
         }
         release_chunk(self);
       });
@@ -199,6 +202,10 @@ class Attention {
     if (A.gated) {  // a factor commutes with the merge of the splits, which then need not know of it
       partial.low *= sigmoid(Half::low(gates));
       partial.high *= sigmoid(Half::high(gates));
+    }
+    if (S.v_scale != ABSENT) {
+      partial.low *= load_cache_scale<S.v_scale>(weights, tile.head);
+      partial.high *= load_cache_scale<S.v_scale>(weights, tile.head);
     }
     if (tile.range.is_split()) {
       Parts::send_partial(self, column, head, tile.split, dimension, partial);

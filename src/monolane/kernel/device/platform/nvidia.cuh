@@ -357,4 +357,29 @@ struct Fp16 {
   }
 };
 
+#if __CUDA_ARCH__ >= 890
+
+// Four values as the bytes of a word, each rounded to the nearest E4M3. Those beyond 448 in size become that.
+DEVICE u32 pack_fp8(const float (&four)[4]) {
+  u16 low, high;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(four[1]), "f"(four[0]));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(four[3]), "f"(four[2]));
+  return low | u32(high) << 16;
+}
+
+// Such a word as two pairs of FP16: its bytes 0 and 1, then 2 and 3. If they `alternate`: 0 and 2, then 1 and 3.
+DEVICE Pack<u32, 2> widen_fp8(u32 word, bool alternate) {
+  Pack<u32, 2> pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.at[0]), "=r"(pairs.at[1])
+      : "r"(alternate ? __byte_perm(word, 0, 0x3120) : word));
+  return pairs;
+}
+
+#endif
+
 }  // namespace monolane
+
+#if __CUDA_ARCH__ < 890
+#include "platform/soft_fp8.cuh"
+#endif

@@ -43,6 +43,33 @@ inline u32 warp_max(u32 value) {
   return mine.out;
 }
 
+// FP8, by its definition. soft_fp8.cuh must agree with it.
+
+inline float from_fp8(u8 code) {
+  const int exponent = code >> 3 & 15;
+  const float size = float((exponent > 0) * 8 + code % 8) * float(1 << max(exponent, 1)) / 1024;
+  return code % 128 == 127 ? as_float(~0u) : code < 128 ? size : -size;
+}
+
+inline u32 pack_fp8(const float (&four)[4]) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) {
+    const float size = as_float(as_bits(four[i]) & 0x7fffffff);
+    u32 code = 0;
+    for (; code < 126; ++code) {
+      const float halfway = (from_fp8(code) + from_fp8(code + 1)) / 2;
+      if (size < halfway || (size == halfway && code % 2 == 0)) break;
+    }
+    word |= (size != size ? 127 : code | (as_bits(four[i]) >> 24 & 128)) << 8 * i;
+  }
+  return word;
+}
+
+inline Pack<u32, 2> widen_fp8(u32 word, bool alternate) {
+  const auto at = [&](int byte) { return from_fp8(word >> 8 * byte); };
+  return {Fp16::pack(at(0), at(alternate ? 2 : 1)), Fp16::pack(at(alternate ? 1 : 2), at(3))};
+}
+
 // Bulk copies, and the barriers that they complete on
 
 struct Barrier {

@@ -6,6 +6,8 @@
 //   raw_shared_memory(), sync_all_waves(), sync_warp(), relax()
 #pragma once
 
+#include "platform/soft_fp8.cuh"
+
 namespace monolane {
 
 // Threads
