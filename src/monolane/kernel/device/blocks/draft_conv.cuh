@@ -10,14 +10,14 @@
 
 namespace monolane {
 
-struct Convolution {
+struct RowConvolution {
   long long base;  // [in or out][tap][channel]
   int taps;
   int group;  // the channels that share a value of the projection, which is [in or out][tap][group]
 };
 
 // Convolves this SM's rows of the residual over the columns, with kernel WHICH. Calls `take(local, row, pair)`.
-template <Convolution C, int WHICH, class Take>
+template <RowConvolution C, int WHICH, class Take>
 DEVICE void convolve_rows(Consumer& self, const u8* weights, u32 tag, Take take) {
   const Column column = column_at<COLUMNS>(self.launch, self.warp);
   ROLLED for (u32 first = 0; first < LOCAL_ROWS; first += 2 * LANES) {
@@ -42,7 +42,7 @@ DEVICE void convolve_rows(Consumer& self, const u8* weights, u32 tag, Take take)
 
 struct ConvInSpec {
   BlockSpec block;
-  Convolution conv;
+  RowConvolution conv;
   Projection kernel;
 };
 
@@ -92,7 +92,7 @@ struct ConvIn {
 
 struct ConvOutSpec {
   BlockSpec block;
-  Convolution conv;
+  RowConvolution conv;
 };
 
 template <ConvOutSpec S>
