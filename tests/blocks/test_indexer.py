@@ -93,7 +93,7 @@ def assembled():
 def choices_of(backend, tokens, count, **options):
     with backend.network.recording_routes() as routes:
         forced(backend, tokens, prefilled(backend, tokens[:-count], count), count, **options)
-        return routes[: len(tokens) - 1, 1].long().cpu()
+        return routes.of_block(1)[: len(tokens) - 1].long().cpu()
 
 
 @pytest.mark.slow

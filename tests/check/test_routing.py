@@ -12,7 +12,7 @@ from monolane.blocks import Experts
 from monolane.blocks.router import Router
 from monolane.check import reference
 from monolane.check.compare import Reference, check
-from monolane.check.routing import Choice, Replay, upsets
+from monolane.check.routing import Choice, Ranking, Replay, upsets
 from monolane.checkpoint.folder import Checkpoint
 from monolane.fused.products import Gate
 from monolane.llm.pipeline import Pipeline
@@ -116,7 +116,29 @@ def test_a_wrong_choice_fails_though_its_arithmetic_is_exact(tmp_path, monkeypat
 )
 def test_a_tie_is_near_by_the_rounding_that_was_seen(experts, rounding, expected):
     logits, own = torch.tensor([[3.0, 2.0, 1.9, 0.0]]), torch.tensor([[0, 1]])
-    exact, rounded = (Replay(torch.tensor([[experts]])) for _ in range(2))
+    exact, rounded = (Replay([torch.tensor([experts])]) for _ in range(2))
     exact(Choice(logits, own))
     rounded(Choice(logits + 5 + torch.tensor([0, 0, 0, rounding]), own))
+    assert upsets(exact, rounded, 1.5) == expected
+
+
+@pytest.mark.parametrize(
+    ("entries", "taken", "expected"),
+    [
+        ([0, 1], [0, 1], (0, 0)),
+        ([-1, -1], [0, 1], (0, 0)),
+        ([0, 2], [0, 2], (1, 0)),
+        ([0, 3], [0, 3], (0, 1)),
+        ([1, 1], [1, 1], (0, 1)),
+        ([0, 4], [0, -1], (0, 1)),
+        ([0, 99], [0, -1], (0, 1)),
+    ],
+    ids=["the best", "no choice", "a near-tie", "a poor entry", "one twice", "an unseen one", "no such entry"],
+)
+def test_an_indexer_is_held_to_our_entries_and_judges_them(entries, taken, expected):
+    """The first token sees one entry, and so has no choice."""
+    scores = torch.tensor([[1.0, *[-math.inf] * 4], [3.0, 2.0, 1.9, 0.0, -math.inf]])
+    exact, rounded = (Replay([torch.tensor([[-1, -1], entries])]) for _ in range(2))
+    assert exact(Ranking(scores)).tolist() == [[0, -1], taken]
+    rounded(Ranking(scores + torch.tensor([0.1, 0, 0, 0, 0])))
     assert upsets(exact, rounded, 1.5) == expected

@@ -171,7 +171,7 @@ def test_a_long_match_is_looked_up_in_place_of_learned_drafts(backend):
 
 
 def test_a_short_match_is_looked_up_only_while_learned_drafts_do_not_pay(backend, monkeypatch):
-    if backend.network.states or backend.plan.model.choices:
+    if backend.network.states or any(stage.block.choices() for stage in backend.plan.model.stages):
         pytest.skip("its wide passes cost too much for any short match")
     monkeypatch.setattr(DraftCosts, "relative", lambda costs: [1 + 0.3 * count for count in range(costs.most + 1)])
     prompt = random.Random(0).sample(range(300), 40)

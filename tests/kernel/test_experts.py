@@ -62,9 +62,9 @@ def test_drafts_report_the_experts_of_single_tokens(backend):
         with backend.network.recording_routes() as routes:
             made, _ = decode(backend, prompt, pages, 9, forced=prompt[20:29], speculate=speculate)
         assert any(token.accepted for token in made) == speculate
-        reports.append(routes)
+        reports.append(routes.table)
     assert torch.equal(*reports)
-    assert (routes[:, 2:-1:2] >= 0).flatten(1).all(dim=1).nonzero().flatten().tolist() == list(range(49, 58))
+    assert (routes.table >= 0).all(dim=1).nonzero().flatten().tolist() == list(range(49, 58))
 
 
 def test_drafts_and_neighbours_change_no_bit(backend):

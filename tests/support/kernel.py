@@ -149,7 +149,7 @@ def assert_within_the_bound(checkpoint, backend, context, positions, **options):
     with backend.network.recording_routes() as routes:
         pages = prefilled(backend, tokens[:context], positions, slots=options.get("slots"))
         logits = forced(backend, tokens, pages, positions, **options)
-    assert (routes[context - 1 : len(tokens) - 1, -2] >= 0).all()
+    assert all((last[context - 1 : len(tokens) - 1] >= 0).all() for last in routes.of_choosers()[-1:])
     comparison = Reference.compute(checkpoint, tokens, positions, backend.dtype, backend.device, routes).compare(logits)
     assert comparison.passed, comparison
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from monolane.check.reference import reference_logits
-from monolane.check.routing import Replay, chosen_routes, upsets
+from monolane.check.routing import Replay, upsets
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.engine.request import Request, Update
 from monolane.errors import MonolaneError
+from monolane.prefill.routes import Routes
 from monolane.sampling import Sampling
 
 MAX_ERROR_RATIO = 1.5
@@ -25,7 +26,7 @@ class Comparison:
     error: float  # RMS over the logits of every position, against transformers in FP32
     reference_error: float  # the same for transformers in 16 bits
     top_agreement: float  # the share of positions whose likeliest token is that of FP32
-    near_ties: int  # how often a token's experts in a layer differ from FP32's, by no more than rounding explains
+    near_ties: int  # how often a token's choices in a block differ from FP32's, by no more than rounding explains
     misrouted: int  # and how often by more
 
     @property
@@ -41,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Reference:
-    """Transformers' logits for the last positions of one text. One can judge many runs that chose the same experts."""
+    """Transformers' logits for the last positions of one text. One can judge many runs that made the same choices."""
 
     exact: Tensor  # computed in FP32
     rounded: Tensor  # computed in 16 bits
@@ -56,14 +57,13 @@ class Reference:
         positions: int,
         dtype: torch.dtype,
         device: torch.device,
-        routes: Tensor | None = None,
+        routes: Routes | None = None,
     ) -> "Reference":
-        """`dtype` is the 16-bit type. With `routes`, both runs take those experts in place of their own."""
+        """`dtype` is the 16-bit type. With `routes`, both runs take those choices in place of their own."""
         run = partial(reference_logits, checkpoint, tokens, positions)
         if routes is None:
             return cls(run(torch.float32, device), run(dtype, device))
-        routes = chosen_routes(routes)
-        exact, rounded = Replay(routes), Replay(routes)
+        exact, rounded = Replay(routes.of_choosers()), Replay(routes.of_choosers())
         logits = run(torch.float32, device, exact), run(dtype, device, rounded)
         return cls(*logits, *upsets(exact, rounded, MAX_ERROR_RATIO))
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from monolane.check.compare import MAX_ERROR_RATIO, Comparison, Reference, dictate, yardstick_dtype
 from monolane.check.drafts import Drafted, Round, block_drafts, mtp_drafts
 from monolane.check.reference import reference_states
-from monolane.check.routing import DraftReplay, Replay, chosen_routes, upsets
+from monolane.check.routing import DraftReplay, Replay, upsets
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.engine.request import Request
 from monolane.errors import MonolaneError
 from monolane.jobs import MAX_DRAFTS
+from monolane.prefill.routes import Routes
 from monolane.sampling import Sampling
 
 _FEW_ACCEPTED = 2.5  # tokens a pass
@@ -47,7 +48,7 @@ class Dictation:
 class _Recording:
     rounds: list[Round]
     logits: Tensor  # a row for each of their drafts
-    routes: Tensor
+    routes: Routes
     cached_tokens: int
 
 
@@ -71,7 +72,7 @@ def check_drafts(
     return [_compare(checkpoint, draft, engine, dictation.tokens, recording) for dictation, recording in pairs]
 
 
-def _record(engine: Engine, dictation: Dictation, salt: bytes, routes: Tensor) -> _Recording:
+def _record(engine: Engine, dictation: Dictation, salt: bytes, routes: Routes) -> _Recording:
     backend, shape = engine.backend, (dictation.positions, MAX_DRAFTS)
     logits = torch.full((*shape, backend.info.vocab), math.nan, dtype=torch.float32, device=backend.device)
     drafts = torch.full(shape, -1, dtype=torch.int32, device=backend.device)
@@ -91,7 +92,7 @@ def _record(engine: Engine, dictation: Dictation, salt: bytes, routes: Tensor) -
     rounds = [Round(start + row, drafts[row, made[row]].tolist()) for row in range(len(drafts)) if made[row].any()]
     if not rounds:
         raise MonolaneError(f"the drafter made no drafts in an answer of {dictation.positions} tokens")
-    return _Recording(rounds=rounds, logits=logits[made], routes=routes.clone(), cached_tokens=cached_tokens)
+    return _Recording(rounds=rounds, logits=logits[made], routes=routes.copy(), cached_tokens=cached_tokens)
 
 
 def _compare(
@@ -101,14 +102,11 @@ def _compare(
     model = backend.network.model
     assert model.drafter, "only a learned drafter has logits"
     ids = torch.tensor(model.drafter.token_ids or range(model.vocab), device=backend.device)
-    head_format, blocks = model.drafter.stages[-1].formats.get("table"), len(model.stages)
-    routes = [recording.routes[each.anchor - 1 + j, blocks + j] for each in rounds for j in range(len(each.drafts))]
+    head_format = model.drafter.stages[-1].formats.get("table")
+    routes = [recording.routes.of_draft(each.anchor - 1 + j, j) for each in rounds for j in range(len(each.drafts))]
 
     def oracle(dtype: torch.dtype) -> tuple[Drafted, Replay]:
-        models_routes, own_routes = (
-            Replay(chosen_routes(recording.routes[:, :blocks])),
-            DraftReplay(torch.stack(routes)),
-        )
+        models_routes, own_routes = Replay(recording.routes.of_choosers()), DraftReplay(torch.stack(routes))
         states = reference_states(
             checkpoint, tokens[:-1], draft.taps if draft else None, dtype, backend.device, models_routes
         )

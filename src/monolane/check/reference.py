@@ -24,6 +24,8 @@ from monolane.weights.codes import weights_of
 from monolane.weights.quantize import in_format
 
 _ROUTER_BUFFERS = ("e_score_correction_bias", EXPERT_TABLE)  # weights that transformers does not hold as parameters
+# By the name of a class in transformers: what makes such an indexer give a hook its `Ranking`, and take the answer.
+_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = {}
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
 _SINK_PIECES = 8  # SDPA knows no sinks, so their pieces are smaller: every head's scores are held, several times
@@ -99,6 +101,8 @@ def hook_routers(model: nn.Module, hook: RouterHook) -> None:
     for name, module in model.named_modules():
         if name.endswith(("mlp.gate", "mlp.router")):
             module.register_forward_hook(partial(reroute, hook))
+        elif hook_indexer := _INDEXERS.get(type(module).__name__):
+            hook_indexer(module, hook)
 
 
 def _streaming_model(

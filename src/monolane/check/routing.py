@@ -1,16 +1,17 @@
-"""Routers in the check. Rounding decides a near-tie, and another expert moves the logits far more than rounding does.
+"""Routers and indexers in the check.
 
-So transformers runs the experts that we chose, and the choices are judged apart from the arithmetic.
+Rounding decides a near-tie, and another expert or entry moves the logits far more than rounding does. So transformers
+takes the ones that we chose, and the choices are judged apart from the arithmetic.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,26 @@ class Choice:
     chosen_groups: int = 1
 
 
-RouterHook = Callable[[Choice], Tensor]
-"""Gets the choice of each of transformers' routers in turn, and gives the experts that are to run."""
+@dataclass(frozen=True)
+class Ranking:
+    """An indexer's, for each token."""
+
+    scores: Tensor  # FP32 [token, entry], and minus infinity for an entry that the token does not see
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """What the judging needs of a `Ranking`, which is too large to keep, for the tokens that had a choice."""
+
+    scores: Tensor  # [token, choice]: of the entries that were taken
+    margins: Tensor  # the most by which one of those falls short of the one that the token should have at that rank
+
+
+RouterHook = Callable[[Choice | Ranking], Tensor]
+"""Gets the choice of each of transformers' routers and indexers in turn, and gives what is to be taken.
+
+For a `Ranking`, that is int64 [token, choice], with -1 where a token sees fewer entries than would be chosen.
+"""
 
 
 def reroute(hook: RouterHook, router: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Any:
@@ -48,18 +67,32 @@ def reroute(hook: RouterHook, router: Any, inputs: tuple[Tensor, ...], outputs: 
 
 
 class Replay:
-    """Holds one run of transformers to our experts, and keeps its routers' scores."""
+    """Holds one run of transformers to our choices, and keeps its scores."""
 
-    def __init__(self, routes: Tensor) -> None:
-        """`routes` is [position, router, choice], with -1 where we made none."""
+    def __init__(self, routes: Sequence[Tensor]) -> None:
+        """`routes` has [position, choice] for each router and indexer, with -1 where we made none."""
         self._routes = routes
-        self.layers: list[Choice] = []  # with the experts that ran, on the host
+        self.layers: list[Choice | _Selection] = []  # with what was taken, on the host
 
-    def __call__(self, choice: Choice) -> Tensor:
-        ours = self._routes[: len(choice.experts), len(self.layers)].to(choice.experts)
+    def __call__(self, choice: Choice | Ranking) -> Tensor:
+        ours = self._routes[len(self.layers)][: len(choice.scores)].to(choice.scores.device, torch.int64)
+        if isinstance(choice, Ranking):
+            return self._select(choice.scores, ours)
         experts = torch.where(ours < 0, choice.experts, ours)
         self.layers.append(replace(choice, scores=choice.scores.cpu(), experts=experts.cpu()))
         return experts
+
+    def _select(self, scores: Tensor, ours: Tensor) -> Tensor:
+        (_, entries), count, chose = scores.shape, ours.shape[1], ours[:, 0] >= 0
+        scores = pad(scores, (0, count), value=-torch.inf)  # for a short text, and for an entry that does not exist
+        best = scores.topk(count)
+        ours = ours.where((ours >= 0) & (ours < entries), entries)
+        taken = scores.gather(1, ours)
+        margins = (best.values - taken.sort(dim=1, descending=True).values).abs().amax(dim=1)
+        margins[(ours.sort(dim=1).values.diff(dim=1) == 0).any(dim=1)] = torch.inf
+        self.layers.append(_Selection(taken[chose].cpu(), margins[chose].cpu()))
+        chosen = ours.where(chose[:, None], best.indices)
+        return chosen.where(scores.gather(1, chosen) > -torch.inf, -1)
 
 
 class DraftReplay:
@@ -67,33 +100,32 @@ class DraftReplay:
 
     def __init__(self, routes: Tensor) -> None:
         """`routes` is [draft, choice]."""
-        self._replay = Replay(routes[None])
+        self._replay = Replay(routes[:, None].unbind())
 
-    def __call__(self, choice: Choice) -> Tensor:
+    def __call__(self, choice: Choice | Ranking) -> Tensor:
+        assert isinstance(choice, Choice), "only the experts of drafts are recorded"
         last = replace(choice, scores=choice.scores[-1:], experts=choice.experts[-1:])
         return torch.cat([choice.experts[:-1], self._replay(last)])
 
     def as_one_layer(self) -> Replay:
         """Whose tokens are the drafts."""
         merged = copy.copy(self._replay)
-        if rows := merged.layers:
+        if rows := [row for row in merged.layers if isinstance(row, Choice)]:
             scores, experts = torch.cat([row.scores for row in rows]), torch.cat([row.experts for row in rows])
             merged.layers = [replace(rows[0], scores=scores, experts=experts)]
         return merged
 
 
-def chosen_routes(routes: Tensor) -> Tensor:
-    """Of [position, block, choice], the blocks that chose."""
-    return routes[:, (routes >= 0).any(dim=(0, 2))]
-
-
 def upsets(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:
-    """How often a token's experts in a layer were not FP32's: by a near-tie, and by more.
+    """How often a token's experts or entries in a layer were not FP32's: by a near-tie, and by more.
 
-    A near-tie is within `allowance` times the most that 16-bit rounding moved any margin between that layer's experts.
+    A near-tie is within `allowance` times the most that 16-bit rounding moved any margin between that layer's experts,
+    or between a token's chosen entries.
     """
     near_ties = misrouted = 0
     for choice, other in zip(exact.layers, rounded.layers, strict=True):
+        if not len(choice.scores):
+            continue
         least, most = (other.scores - choice.scores).aminmax(dim=1)
         tolerance = allowance * (most - least).max()
         near = _margins(choice, tolerance) <= tolerance
@@ -102,12 +134,14 @@ def upsets(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:
     return near_ties, misrouted
 
 
-def _margins(choice: Choice, tolerance: Tensor | float) -> Tensor:
+def _margins(choice: Choice | _Selection, tolerance: Tensor | float) -> Tensor:
     """For each token, the most by which one of its experts falls short of the one that it should have at that rank.
 
     Groups whose worth is within the `tolerance` of a tie may have been kept or not, whichever suits the experts. If
     those are from groups that cannot have been kept together, the margin is infinite.
     """
+    if isinstance(choice, _Selection):
+        return choice.margins
     scores, experts, kept = choice.scores, choice.experts, choice.chosen_groups
     taken = scores.gather(1, experts).sort(dim=1, descending=True).values
     if kept < choice.groups:

@@ -91,7 +91,7 @@ def check(
         print(f"The same for transformers in {yardstick}: {result.reference_error:.3g}")
         print(f"Same likeliest token as float32: {result.top_agreement:.1%}")
         if result.near_ties or result.misrouted:
-            print(f"Other experts than float32's: {result.near_ties:,} near-ties, {result.misrouted:,} wrong choices")
+            print(f"Other choices than float32's: {result.near_ties:,} near-ties, {result.misrouted:,} wrong choices")
         print(f"{verdict}: the ratio is {result.ratio:.2f}, and {compare.MAX_ERROR_RATIO} is allowed", flush=True)
         for each in drafted:
             print(_draft_line(each, str(pipeline.info.drafter)), flush=True)
@@ -99,7 +99,7 @@ def check(
         culprit = f"transformers in {yardstick}" if math.isfinite(result.error) else "the backend"
         raise MonolaneError(f"the logits of {culprit} cannot be compared: they are NaN, infinite or constant")
     if result.misrouted:
-        raise MonolaneError(f"the routers made {result.misrouted:,} choices that rounding does not explain")
+        raise MonolaneError(f"routers or indexers made {result.misrouted:,} choices that rounding does not explain")
     if not result.passed:
         raise MonolaneError(f"the logit error is {result.ratio:.2f} times that of transformers in {yardstick}")
     for each in drafted:

@@ -120,6 +120,7 @@ class Launch(ctypes.Structure):
         ("signals", c_void_p),
         ("profile", c_void_p),
         ("routes", c_void_p),
+        ("route_starts", c_void_p),
         ("timeout_ns", c_uint64),
         ("mask_patience_ns", c_uint64),
         ("record_tag", c_uint32),

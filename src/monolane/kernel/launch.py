@@ -101,7 +101,8 @@ class Kernel:
             journals = self._journals[kind].data_ptr() if kind in self._journals else None
             arguments.pools[index] = abi.Pool(pool.data_ptr(), pool.stride(0) * pool.itemsize, journals)
         arguments.ropes = tuple(table.data_ptr() for table in network.rope_tables.values())
-        arguments.routes = _address(network.routes)
+        if routes := network.routes:
+            arguments.routes, arguments.route_starts = routes.table.data_ptr(), routes.device_starts.data_ptr()
         arguments.pace, paced_tokens = pace_launch(self._plan, self._machine.info.bandwidth_bytes_per_s, jobs)
         arguments.job_count = len(jobs)
         arguments.column_bits = (abi.COLUMNS // len(jobs)).bit_length() - 1

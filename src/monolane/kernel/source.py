@@ -40,7 +40,6 @@ def prologue(plan: Plan, *, profiled: bool = False) -> str:
         "HIDDEN": model.head.hidden,
         "VOCAB": model.vocab,
         "SHARD_VOCAB": model.head.vocab,
-        "CHOICES": model.choices,
         "PER_TOKEN_WEIGHTS": any(phase.per_token for stage in model.stages for phase in stage.block.phases(0)),
         "JOURNALS": any(isinstance(kind, Recurrent) and kind.journal_values for kind in model.memories),
         "SHARED_PAGES": any(isinstance(kind, Paged) and kind.shared for kind in model.memories),

@@ -147,11 +147,6 @@ class Model:
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(rope for stage in self.all_stages for rope in stage.block.ropes()))
 
-    @property
-    def choices(self) -> int:
-        """The most that a block makes for a token."""
-        return max(stage.block.choices() for stage in self.stages)
-
     def cache_sizes(self, dtype: torch.dtype, max_model_len: int | None = None, processes: int = 1) -> CacheSizes:
         """For the shards that one of so many processes holds."""
         layers = {kind: count * self.shards // processes for kind, count in self.memories.items()}

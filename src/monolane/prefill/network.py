@@ -17,13 +17,14 @@ from monolane.blocks.block import Batch, Block
 from monolane.blocks.residual import Residual, ShardSum
 from monolane.fused import hopper
 from monolane.fused.paged_attention import MAX_CHUNKS
-from monolane.jobs import MAX_DRAFTS, Chunk, PageTables, Slots, Token
+from monolane.jobs import Chunk, PageTables, Slots, Token
 from monolane.memory.kinds import Memory, Paged, Recurrent, Span
 from monolane.models.model import Model
 from monolane.peers import ALONE, Peers
 from monolane.prefill.batches import BatchShape, batch_of
 from monolane.prefill.graphs import Graphs
 from monolane.prefill.lanes import side_by_side
+from monolane.prefill.routes import Routes
 from monolane.weights.parameters import Weights
 from monolane.weights.tiles import LONG_TOKENS
 
@@ -80,7 +81,7 @@ class Network:
         self._dtype = weights[0][len(model.stages) - 1].vectors["norm"].dtype
         self.states = [pool for kind, pool in pools.items() if isinstance(kind, Recurrent)]
         self.rope_tables = {rope: rope.table(max_positions, self.device) for rope in model.ropes}
-        self.routes: Tensor | None = None
+        self.routes: Routes | None = None
         # How many chunks share one pass over the weights. The scheduler packs no more into a call of `prefill_chunks`.
         self.batched_chunks = MAX_CHUNKS if self.device.type == "cuda" else 1
         self._prefill_graphs: Graphs | None = None
@@ -130,14 +131,12 @@ class Network:
             self._step_graphs = Graphs(step, shapes, *shared)
 
     @contextmanager
-    def recording_routes(self) -> Iterator[Tensor]:
-        """int16 [position, block, choice] for the one sequence that runs inside the `with`; -1 where none was made.
+    def recording_routes(self) -> Iterator[Routes]:
+        """For the one sequence that runs inside the `with`.
 
-        The kernel writes here too. Every shard chooses the same, so one process can record alone. After the model's
-        blocks comes one for each draft that an MTP head with experts may make.
+        The kernel writes here too. Every shard chooses the same, so one process can record alone.
         """
-        shape = (self.max_positions, len(self.model.stages) + (MAX_DRAFTS if self._taps else 0), self.model.choices)
-        self.routes = torch.full(shape, -1, dtype=torch.int16, device=self.device)
+        self.routes = Routes.empty(self.model, self.max_positions, self.device)
         try:
             yield self.routes
         finally:
@@ -250,7 +249,7 @@ class Network:
             for index, stage in enumerate(model.stages[: last + 1]):
                 if self.routes is not None:
                     (span,) = batch.spans[self.paged[0]].each
-                    batch = replace(batch, choices=self.routes[span.start : span.end, index, : stage.block.choices()])
+                    batch = replace(batch, choices=self.routes.of_block(index)[span.start : span.end])
                 layers = memories[stage.block.memory()]
                 inputs = residuals if model.lanes else residuals * shards
                 calls = [

@@ -94,10 +94,12 @@ struct Consumer {
 
 // Where the block's discrete choices for a column go, if the check has asked for them.
 template <int WIDTH>
-DEVICE u16* reported_choices(const Consumer& self, int column) {
+DEVICE u32* reported_choices(const Consumer& self, int column) {
   const u64 position = column_at<WIDTH>(self.launch, column).position;
   const u32 block = shared().pass.is_drafters() ? BLOCKS + drafter().step : self.block();
-  return self.launch.routes + (position * (BLOCKS + HAS_DRAFTER * MAX_DRAFTS) + block) * CHOICES;
+  const u32* starts = self.launch.route_starts;
+  return self.launch.routes + position * load_constant<u32>(starts + BLOCKS + MAX_DRAFTS) +
+         load_constant<u32>(starts + block);
 }
 
 DEVICE void sync_consumers() { sync_first<CONSUMERS>(); }

@@ -159,8 +159,9 @@ struct Launch {
   float* candidates;              // the sampler's, -infinity where no token stands
   u64* signals;                   // in host memory
   u64* profile;                   // [SM][phase][wait or work], in ns
-  u16* routes;                    // [position][block][CHOICES], or null: the chosen experts, for the check
-  u64 timeout_ns;                 // for one pass
+  u32* routes;                    // for the check, or null: see `Routes` in prefill/routes.py
+  const u32* route_starts;
+  u64 timeout_ns;  // for one pass
   u64 mask_patience_ns;
   u32 record_tag;  // differs from that of earlier launches, so the host need not clear the records
   Pace pace;

@@ -217,7 +217,7 @@ class Router {
   template <int WIDTH>
   static DEVICE void report(Consumer& self) {
     if (self.warp >= WIDTH || !self.is_live<WIDTH>(self.warp) || self.lane >= PICKS) return;
-    reported_choices<WIDTH>(self, self.warp)[self.lane] = u16(scratch<Scratch>().routes[self.warp][self.lane].expert);
+    reported_choices<WIDTH>(self, self.warp)[self.lane] = scratch<Scratch>().routes[self.warp][self.lane].expert;
   }
 
   // A column's warp picks its experts. Every SM does so for itself, which saves an exchange.
