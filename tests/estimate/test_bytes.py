@@ -117,5 +117,6 @@ def test_a_model_that_cannot_run_yet_is_sized_and_still_refused(located, name, w
     assert whole.memory_bytes(8192) - whole.memory_bytes(4096) == 4096 * token_bytes
     fewer, enough = (forecast(open_workload(located(name), count), CARDS["h200"]) for count in (gpus // 2, gpus))
     assert (fewer.fits, fewer.max_context, enough.fits, enough.runnable) == (False, 0, True, False)
-    with pytest.raises(MonolaneError, match="not supported yet"):
-        Checkpoint.open(located(name), random_weights=True)
+    if name.startswith("DeepSeek"):
+        with pytest.raises(MonolaneError, match="not supported yet"):
+            Checkpoint.open(located(name), random_weights=True)

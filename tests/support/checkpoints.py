@@ -38,6 +38,19 @@ _SHARED = {
     "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 48,
 }
+_LATENT = {
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
 _VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -50,6 +63,8 @@ FAMILY_DEFAULTS = {
     "qwen3_next": _HYBRID | _SHARED,
     "qwen3_5": _HYBRID,
     "qwen3_5_moe": _HYBRID | _SHARED,
+    "deepseek_v3": _LATENT,
+    "glm4_moe_lite": _LATENT,
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "gpt_oss": {
@@ -70,7 +85,10 @@ def write_checkpoint(
     vision tower, and the overrides go to its text config, except for `tie_word_embeddings`.
     """
     settings = DEFAULTS | FAMILY_DEFAULTS.get(family, {}) | copy.deepcopy(config_overrides)
-    settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
+    if "kv_lora_rank" in settings:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    else:
+        settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
     if family.startswith("qwen3_5"):
         vision = _VISION | {"out_hidden_size": settings["hidden_size"]}
         tied = settings.pop("tie_word_embeddings", False)
@@ -78,7 +96,8 @@ def write_checkpoint(
     config = AutoConfig.for_model(family, **settings)
     model = _auto_class(config).from_config(config, dtype=dtype)
     source = RandomTensors(dtype, seed, less_one=family.startswith(("qwen3_next", "qwen3_5")))
-    for name, parameter in model.named_parameters():
+    biases = [each for each in model.named_buffers() if each[0].endswith("e_score_correction_bias")]
+    for name, parameter in (*model.named_parameters(), *biases):
         values = parameter.data.mT if parameter.ndim == 3 and family == "gpt_oss" else parameter.data
         shape = values.shape
         if ".experts." in name:  # drawn as one tall tensor

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from monolane.blocks.attention import Attention
 from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, Replicated
+from monolane.blocks.latent_attention import LatentAttention
 from monolane.blocks.residual import Residual
 from monolane.memory.kinds import Paged
 from monolane.weights.parameters import Parameter, Weights
@@ -104,6 +105,16 @@ class DraftAttention(Attention):
     def remember(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> None:
         vectors = weights.vectors | {"norm": weights.vectors["context_norm"]}
         super().remember(replace(weights, vectors=vectors), residual, batch, memory)
+
+
+@dataclass(frozen=True)
+class DraftLatentAttention(LatentAttention):
+    """An MTP head's. It remembers the output of the head's input block, and a position's row is of the next token."""
+
+    header = "blocks/draft_latent_attention.cuh"
+
+    def memory(self) -> Paged:
+        return replace(super().memory(), drafter=True, lookahead=1)
 
 
 @dataclass(frozen=True)

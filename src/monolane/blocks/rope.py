@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians per position, for dimension i and its partner i + head_dim / 2
+    frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     magnitude: float = 1.0  # YaRN scales both cosine and sine, except where a frequency of zero leaves a pair alone
 
     def table(self, positions: int, device: torch.device) -> Tensor:
@@ -20,7 +20,10 @@ class Rope:
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turns `x` of [tokens, heads, head_dim] by the tokens' rows of the table, in FP32, and rounds once."""
+    """Turns `x` of [tokens, heads, head_dim] by the tokens' rows of the table, in FP32, and rounds once.
+
+    The partner of dimension i is i + head_dim / 2.
+    """
     cos, sin = turns[:, None].unbind(2)
     low, high = x.chunk(2, dim=-1)
     turned = torch.empty_like(x, memory_format=torch.contiguous_format)

@@ -22,13 +22,13 @@ from monolane.weights.quantize import in_format
 
 DFLASH_INSTALL = "pip install --no-deps dflash==0.1.0"  # its dependencies are pinned, and only its benchmark uses them
 
-# Transformers' names for the modules of an MTP layer, and those in Qwen's checkpoints.
+# Transformers' names for the modules of an MTP layer, and the fields of `MtpModules`.
 _MTP_NAMES = {
-    "enorm": "mtp.pre_fc_norm_embedding",
-    "hnorm": "mtp.pre_fc_norm_hidden",
-    "eh_proj": "mtp.fc",
-    "mtp_block": "mtp.layers.0",
-    "post_norm": "mtp.norm",
+    "enorm": "embedding_norm",
+    "hnorm": "hidden_norm",
+    "eh_proj": "fc",
+    "mtp_block": "layer",
+    "post_norm": "norm",
 }
 
 
@@ -149,6 +149,8 @@ def _mtp_model(checkpoint: Checkpoint, head_format: Format | None, dtype: torch.
     """`MtpModel` takes the classes of its layer and its norms from the model's last layer, so that must attend."""
     config = copy.deepcopy(checkpoint.config)
     config.layer_types = config.mtp_layer_types = ["full_attention"]
+    if hasattr(config, "mlp_layer_types"):
+        config.mlp_layer_types = config.mtp_mlp_layer_types = ["sparse"]
     config.num_hidden_layers = config.num_mtp_layers = 1
     implementations = {"attn_implementation": "sdpa", "experts_implementation": "eager"}
     parent = empty_model(replace(checkpoint, config=config), dtype, device, **implementations)
@@ -157,9 +159,10 @@ def _mtp_model(checkpoint: Checkpoint, head_format: Format | None, dtype: torch.
     model.layers.to(dtype)
     for name, module in model.layers[0].named_modules():
         outer, dot, rest = name.partition(".")
-        fill(module, _MTP_NAMES.get(outer, outer) + dot + rest, checkpoint, device)
+        stored = getattr(checkpoint.mtp, _MTP_NAMES[outer]) if outer in _MTP_NAMES else outer
+        fill(module, stored + dot + rest, checkpoint, device)
     fill(model.embed_tokens, "model.embed_tokens", checkpoint, device)
-    name, shape = stored_name(checkpoint, HEAD), tuple(model.shared_head.weight.shape)
+    name, shape = stored_name(checkpoint, checkpoint.tables[1]), tuple(model.shared_head.weight.shape)
     model.shared_head.weight = nn.Parameter(_read(checkpoint, name, shape, head_format, dtype, device))
     return model.eval()
 

@@ -139,8 +139,10 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
 
     Quantised ones get the engine's own codes, dequantised. Each module gets a copy, so a packed head is no longer tied.
     """
-    if prefix.startswith("model."):
+    if prefix.startswith("model.") and not prefix.startswith(checkpoint.body):
         prefix = checkpoint.body + prefix.removeprefix("model.")
+    elif prefix == "lm_head":
+        prefix = checkpoint.tables[1].removesuffix(".weight")
     for role, buffer in list(module.named_buffers(recurse=False)):
         if role in _ROUTER_BUFFERS:  # they keep their bits, whatever the model's type
             slabs = checkpoint.tensors.slabs(f"{prefix}.{role}", tuple(buffer.shape), device)

@@ -11,7 +11,8 @@ from monolane.checkpoint.methods import CONFIG_KEYS
 from monolane.errors import MonolaneError, one_line
 
 # Refused before their configs are read, which would otherwise fail over some detail and hide the cause.
-_NOT_YET = ("deepseek_v4", "kimi")
+_NOT_YET = ("deepseek_v4", "kimi_linear", "kimi_vl")
+_KIMI_K25_NAMES = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")  # published; transformers'
 
 
 def parse_config(settings: dict[str, Any], path: Path) -> PreTrainedConfig:
@@ -24,6 +25,10 @@ def parse_config(settings: dict[str, Any], path: Path) -> PreTrainedConfig:
     names = settings.get("architectures") or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise MonolaneError(f"architectures in {path} must be a list of names, not {names!r}")
+    if model_type == "kimi_k25":
+        return parse_config(_kimi_text(settings, names, path), path)
+    if model_type == "kimi_k2":  # it differs from DeepSeek-V3 in its tokenizer alone
+        return parse_config(settings | {"model_type": "deepseek_v3"}, path)
     if model_type == LANEFORMER:
         return lane_config(settings, path)
     if model_type not in CONFIG_MAPPING:
@@ -36,6 +41,19 @@ def parse_config(settings: dict[str, Any], path: Path) -> PreTrainedConfig:
         return CONFIG_MAPPING[model_type](**settings)
     except Exception as error:  # transformers checks the fields, and raises errors of many kinds
         raise MonolaneError(f"{path} is not a valid {model_type} config: {one_line(error)}") from error
+
+
+def _kimi_text(settings: Mapping[str, Any], names: list[str], path: Path) -> dict[str, Any]:
+    """The settings of the language model beside Kimi's vision tower."""
+    for name in names:
+        if name not in _KIMI_K25_NAMES:
+            raise MonolaneError(f"architecture {name!r} is not supported: it is no plain kimi_k25 model")
+    text = settings.get("text_config")
+    if not isinstance(text, dict) or text.get("model_type", "kimi_k2") not in ("kimi_k2", "deepseek_v3"):
+        raise MonolaneError(f"text_config in {path} must be the settings of a kimi_k2 model")
+    inherited = {key: settings[key] for key in ("dtype", "torch_dtype", "eos_token_id") if key in settings}
+    tied = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
+    return inherited | text | tied | {"model_type": "kimi_k2"}
 
 
 def _unquantised(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
 from monolane.checkpoint.location import locate_checkpoint, locate_tokenizer
 from monolane.checkpoint.methods import read_schemes
+from monolane.checkpoint.mtp import HYBRID, MtpModules, mtp_modules
 from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles, blank_biases
 from monolane.checkpoint.random import RandomTensors
@@ -35,9 +36,11 @@ _NEVER_QUANTISED = tuple(
     f".{module}.weight"
     for module in ("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
 )
+_ABSORBED = ".kv_b_proj.weight"  # latent attention multiplies by a part of it transposed, across any groups of columns
 _NESTED = ("qwen3_5", "qwen3_5_moe")  # the language model is one part of these, beside a vision tower
-_HYBRID = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-_MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and Qwen3-Next's
+# How the names of its tensors may then start, as transformers has them and as Kimi does; and the head's name with each.
+_BODIES = {"model.language_model.": "lm_head.weight", "language_model.model.": "language_model.lm_head.weight"}
+_MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and the others'
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -79,6 +82,8 @@ class Checkpoint:
         if config.model_type in _NESTED:
             config = text_config(config, settings)
             eos_ids |= eos_ids_in(config.to_dict(), config_path)
+        elif settings["model_type"] == "kimi_k25":
+            eos_ids |= eos_ids_in(settings["text_config"], config_path)
         other_tokenizer = None if source.tokenizer == name else source.tokenizer
         return cls(
             name=str(name),
@@ -121,22 +126,27 @@ class Checkpoint:
         return not all((self.folder / name).exists() for name in weight_files(self.folder))
 
     @cached_property
-    def has_mtp(self) -> bool:
-        """Whether an MTP head lies beside the model, under `mtp.`. No weights are fetched to tell.
+    def mtp(self) -> MtpModules | None:
+        """Those of the MTP head that lies beside the model, if one does. No weights are fetched to tell.
 
         Configs and files often disagree: a head may be left uncounted, or dropped from a fine-tuned model.
         """
         counts = [count for key in _MTP_COUNTS if (count := getattr(self.config, key, None)) is not None]
-        if self.config.model_type not in _HYBRID or 0 in counts:
-            return False
+        if mtp_modules(self.config) is None or 0 in counts:
+            return None
         if self.random_weights or self.folder is None:
-            return bool(counts)
+            return mtp_modules(self.config) if counts else None
         names = weight_map(self.folder) or list_tensors(self.folder, self._snapshot).names
-        return any(name.startswith("mtp.fc.") for name in names)
+        modules = mtp_modules(self.config, names)
+        return modules if modules and any(name.startswith(f"{modules.fc}.") for name in names) else None
+
+    @property
+    def has_mtp(self) -> bool:
+        return self.mtp is not None
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
-        if len(shape) != 2 or not name.endswith(".weight") or name.endswith(_NEVER_QUANTISED):
+        if len(shape) != 2 or not name.endswith(".weight") or name.endswith((*_NEVER_QUANTISED, _ABSORBED)):
             return None
         if self.quantization:
             return Format.dividing(self.quantization, shape[1])
@@ -189,15 +199,14 @@ class Checkpoint:
     @cached_property
     def body(self) -> str:
         """How the names of the tensors start, the head's aside. A text part saved alone may keep its nested names."""
-        nested = "model.language_model."
-        files = self.files if self.config.model_type.startswith(_NESTED) else None
-        return nested if files and f"{nested}norm.weight" in files.names else "model."
+        files = self.files if self.config.model_type.startswith((*_NESTED, "deepseek_v3")) else None
+        return next((body for body in _BODIES if files and f"{body}norm.weight" in files.names), "model.")
 
     @property
     def tables(self) -> tuple[str, str]:
         """The names of the embedding's tensor and the head's. If they are tied, the files may lack either."""
         module = "tok_embeddings" if self.config.model_type == LANEFORMER else "embed_tokens"
-        return f"{self.body}{module}.weight", "lm_head.weight"
+        return f"{self.body}{module}.weight", _BODIES.get(self.body, "lm_head.weight")
 
     @cached_property
     def tensors(self) -> TensorSource:
@@ -205,7 +214,7 @@ class Checkpoint:
             return RandomTensors(
                 self.stored_dtype,
                 format_of=self._expected_format,
-                less_one=self.config.model_type in _HYBRID,
+                less_one=self.config.model_type in HYBRID,
                 experts=getattr(self.config, expert_count_key(self.config), 0),
             )
         source: TensorSource = self.files

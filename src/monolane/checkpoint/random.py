@@ -14,6 +14,10 @@ from monolane.weights.formats import MXFP4, MXFP4_BLOCK, SYMMETRIC_INT4, Format
 
 # Attention scores get this squared as their deviation. With flat attention, even zeroed keys hardly move the logits.
 _QUERY_KEY_GAIN = 1.8
+_QUERIES_AND_KEYS = (
+    *("q_proj", "k_proj", "q_norm", "k_norm", "wq", "wk"),
+    *("q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm"),
+)
 _LOGIT_DEVIATION = 2.0
 _GAIN_DEVIATION = 0.2
 _BIAS_DEVIATION = 0.3
@@ -108,7 +112,7 @@ _DRAWN_AS_CODES = {MXFP4: _mxfp4, SYMMETRIC_INT4: _symmetric_int4}
 def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     """The mean and the standard deviation of a tensor's values."""
     module = name.split(".")[-2]
-    gain = _QUERY_KEY_GAIN if module in ("q_proj", "k_proj", "q_norm", "k_norm", "wq", "wk") else 1.0
+    gain = _QUERY_KEY_GAIN if module in _QUERIES_AND_KEYS else 1.0
     if module in ("o_proj", "out_proj", "down_proj", "wo", "w2") and (layer := re.search(r"\.(\d+)\.", name)):
         gain = (1 + int(layer[1])) ** -0.5  # later layers add less, or a deep model would amplify its own rounding
     for ending, distribution in _DRAFTER_DISTRIBUTIONS.items():
@@ -128,7 +132,7 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         return 0.0, gain * _BIAS_DEVIATION
     if module in ("embed_tokens", "tok_embeddings", "lm_head"):
         return 0.0, 1.0
-    if module == "norm" and ".layers." not in name:
+    if module == "norm" and (".layers." not in name or ".shared_head." in name):
         # The last norm scales the logits. Its gains have both signs, or a tied head would only repeat its input.
         return 0.0, _LOGIT_DEVIATION / math.sqrt(shape[-1])
     if len(shape) == 1 or module.endswith("norm"):

@@ -76,5 +76,5 @@ class Schemes:
 
 def _spellings(module: str) -> list[str]:
     """A config may name a module with the vision tower's nesting or without. The first expert stands for a stack."""
-    plain = module.replace(_NESTED, "model.").replace(".*.", ".0.")
+    plain = module.removeprefix("language_model.").replace(_NESTED, "model.").replace(".*.", ".0.")
     return [plain, plain.replace("model.", _NESTED, 1), f"language_model.{plain}"]

@@ -34,10 +34,12 @@ def attend(
     gates: Tensor | None,
     scales: tuple[Tensor, Tensor] | None = None,
     dtype: torch.dtype | None = None,
+    score_scale: float | None = None,
 ) -> Tensor:
     """[token, head * head_dim] from `queries` of [token, head, head_dim]. `chunks` and `pages` are those of `Spans`.
 
     The sigmoid of any `gates`, whose rows need not be contiguous, multiplies the result. Padding is not written.
+    Without a `score_scale`, the scores are divided by the root of the head's size.
     If `layer` has a first axis of lanes, each lane has its own run of the batch's rows.
     An FP8 layer's keys and values may have `scales` for each head. Its queries are best given in FP16, and `dtype` is
     then the model's type, in which the result is.
@@ -49,7 +51,7 @@ def attend(
     queries = queries.to(query_dtype(layer))
     key_scales, value_scales = scales or (None, None)
     partial_sums, arrivals = hopper.workspace(queries.device)
-    unit_bytes = BLOCKINGS[head_dim][0] * 64 * (head_dim + 8) * 4  # see `PARTIAL_FOURS`
+    unit_bytes = BLOCKINGS[head_dim][0] * 64 * (head_dim + 8) * 4  # see `join_splits`
     arguments = _Arguments(
         *map(address, (queries, layer, chunks, pages, sinks, key_scales, value_scales, gates, out)),
         *map(address, (partial_sums, arrivals)),
@@ -60,7 +62,7 @@ def attend(
         gate_stride=0 if gates is None else gates.stride(0),
         window=min(window or _NO_WINDOW, _NO_WINDOW),
         partial_units=partial_sums.nbytes // unit_bytes,
-        scale=math.log2(math.e) / math.sqrt(head_dim),
+        scale=math.log2(math.e) * (score_scale or 1 / math.sqrt(head_dim)),
     )
     built = kernel(kv_heads, heads // kv_heads, head_dim, 16 * blocks, out.dtype, fp8=layer.dtype.itemsize == 1)
     hopper.load(built, queries.device)(hopper.sm_count(queries.device), arguments)

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
-from monolane.models import gpt_oss, laneformer, llama, qwen
+from monolane.models import deepseek, gpt_oss, laneformer, llama, qwen
 from monolane.models.model import Model, Stage
 from monolane.weights.formats import Format, common_format
 
 __all__ = ["Model", "describe"]
 
 _FAMILIES = {
+    "deepseek_v3": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt_oss": gpt_oss.describe,
     "laneformer": laneformer.describe,
     "llama": llama.llama,

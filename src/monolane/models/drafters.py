@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from monolane.blocks import Attention, Embedding, Mlp
+from monolane.blocks import Attention, Embedding, LatentAttention, Mlp
 from monolane.blocks.draft_heads import DraftHead, MarkovHead, SelectorHead
-from monolane.blocks.drafts import ConvIn, ConvOut, DraftAttention, MtpInput, TapInput
+from monolane.blocks.drafts import ConvIn, ConvOut, DraftAttention, DraftLatentAttention, MtpInput, TapInput
 from monolane.checkpoint.drafter import EMBEDDING, HEAD, DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.mtp import MtpModules
 from monolane.checkpoint.source import Band, TensorSource
 from monolane.errors import MonolaneError
-from monolane.models import settings, with_formats, with_fp8_cache
+from monolane.models import deepseek, settings, with_formats, with_fp8_cache
 from monolane.models.decoder import attention_of, mlp_of, usual_names
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.rope import rope_of
@@ -22,6 +23,7 @@ from monolane.weights.codes import Slab
 from monolane.weights.formats import Format
 
 _DRAFTER = "drafter."  # goes before the names of a separate drafter's tensors
+_LAYER = re.compile(r"^.*layers\.\d+\.")
 _LAYER_BLOCKS = 2
 _MAX_CONV_TAPS = 8  # a draft has no more rows
 # Each layer has its own copy of this small tensor. Then all layers are laid out alike, and share their code.
@@ -32,49 +34,60 @@ _MTP_ROWS = 1 << 17
 _MTP_LAST_ROWS = 1 << 10
 
 
-def require_mtp(checkpoint: Checkpoint) -> None:
-    if not checkpoint.has_mtp:
+def require_mtp(checkpoint: Checkpoint) -> MtpModules:
+    if checkpoint.mtp is None:
         raise MonolaneError(f"{checkpoint.name} has no MTP head: name a draft_model, or leave speculate unset")
+    return checkpoint.mtp
 
 
 def with_mtp(model: Model, checkpoint: Checkpoint) -> Model:
-    """The head's layer is built as the model's last one with full attention is."""
-    require_mtp(checkpoint)
-    last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, Attention))
-    attention, feed_forward = (_as_mtp_layer(stage) for stage in model.stages[last : last + _LAYER_BLOCKS])
-    context_norm = {"context_norm": attention.stored("norm")}
-    block = _draft_attention(attention.block, autoregressive=True)
-    attention = replace(attention, block=block, layouts={**attention.layouts, **context_norm})
+    modules = require_mtp(checkpoint)
+    is_latent = isinstance(model.stages[1].block, LatentAttention)
+    layer = _latent_mtp_layer(checkpoint, modules.layer) if is_latent else _hybrid_mtp_layer(model, modules.layer)
 
-    def gains(name: str) -> tuple[Stored]:
-        return (Stored(f"mtp.{name}.weight", (hidden,), (range(hidden),), offset=1.0),)
+    def gains(module: str) -> tuple[Stored]:
+        return (Stored(f"{module}.weight", (hidden,), (range(hidden),), offset=modules.gain_offset),)
 
     hidden, eps = model.head.hidden, model.head.eps
-    norms = {"model_norm": model.stages[-1].stored("norm"), "drafter_norm": gains("norm")}
-    norms |= {f"{half}_norm": gains(f"pre_fc_norm_{half}") for half in ("embedding", "hidden")}
-    own = [Stage(MtpInput(hidden, eps), {"fc": "mtp.fc.weight"}, layouts=norms), attention, feed_forward]
+    norms = {"model_norm": model.stages[-1].stored("norm"), "drafter_norm": gains(modules.norm)}
+    norms |= {"embedding_norm": gains(modules.embedding_norm), "hidden_norm": gains(modules.hidden_norm)}
+    own = [Stage(MtpInput(hidden, eps), {"fc": f"{modules.fc}.weight"}, layouts=norms), *layer]
     for stage in own:
         for role in stage.block.parameters():
             for stored in stage.stored(role):
                 checkpoint.tensors.check(stored.name, stored.shape)
     rows = min(model.vocab, _MTP_ROWS)
     skipped = range(rows - _MTP_LAST_ROWS, model.vocab - _MTP_LAST_ROWS) if rows < model.vocab else range(0)
-    head = Stage(DraftHead(rows=rows, all_rows=rows, hidden=hidden, eps=eps), {}, layouts={"norm": gains("norm")})
+    head = Stage(DraftHead(rows=rows, all_rows=rows, hidden=hidden, eps=eps), {}, layouts={"norm": gains(modules.norm)})
     head = _with_models_table(head, model, checkpoint, skipped)
     ids = (*range(skipped.start), *range(skipped.stop, model.vocab)) if skipped else None
     stages = (model.stages[0], *(with_formats(stage, checkpoint.format_of) for stage in own), head)
     return replace(model, drafter=Drafter(kind="mtp", stages=stages, taps=(len(model.stages) - 2,), token_ids=ids))
 
 
-def _as_mtp_layer(stage: Stage) -> Stage:
-    def renamed(name: str) -> str:
-        return re.sub(r"^.*layers\.\d+\.", "mtp.layers.0.", name)
+def _latent_mtp_layer(checkpoint: Checkpoint, layer: str) -> tuple[Stage, Stage]:
+    """It always has experts."""
+    attention, experts = deepseek.layer_stages(checkpoint, f"{layer}.", sparse=True)
+    block = DraftLatentAttention(**{each.name: getattr(attention.block, each.name) for each in fields(LatentAttention)})
+    return replace(attention, block=block), experts
 
-    layouts = {
-        role: tuple(replace(stored, name=renamed(stored.name)) for stored in stage.stored(role))
-        for role in stage.block.parameters()
-    }
-    return Stage(stage.block, {}, layouts=layouts)
+
+def _hybrid_mtp_layer(model: Model, layer: str) -> tuple[Stage, Stage]:
+    """It is built as the model's last layer with full attention is."""
+
+    def renamed(stage: Stage) -> Stage:
+        layouts = {
+            role: tuple(replace(each, name=_LAYER.sub(f"{layer}.", each.name)) for each in stage.stored(role))
+            for role in stage.block.parameters()
+        }
+        return Stage(stage.block, {}, layouts=layouts)
+
+    last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, Attention))
+    attention, feed_forward = map(renamed, model.stages[last : last + _LAYER_BLOCKS])
+    layouts = {**attention.layouts, "context_norm": attention.stored("norm")}
+    return replace(
+        attention, block=_draft_attention(attention.block, autoregressive=True), layouts=layouts
+    ), feed_forward
 
 
 def with_draft_model(model: Model, checkpoint: Checkpoint, draft: DraftCheckpoint) -> Model:

@@ -1,6 +1,6 @@
 """Streams a checkpoint's tensors into the memory of this process's shards, reading and quantising each once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -78,7 +78,7 @@ def _fill(
             return
         remaining = remaining[:, band.holds(0, remaining.shape[1], device)]
 
-    read = partial(source.slabs, stored.name, stored.shape, device)
+    read = partial(_slabs, source, stored, device)
     first_slab = (lambda: next(read())) if band else None
     for slab in in_format(in_format(read(band), stored.format, first_slab), cut.format, first_slab):
         if parameter.columns is None:
@@ -92,6 +92,13 @@ def _fill(
                 part = columns_of(part, cut.columns.first(shard), cut.columns.each, format)
             _write(target, parameter.places(rows), part)
         remaining = remaining[:, len(slab) :]
+
+
+def _slabs(source: TensorSource, stored: Stored, device: torch.device, band: Band | None = None) -> Iterator[Slab]:
+    if stored.excerpt is None:
+        return source.slabs(stored.name, stored.shape, device, band)
+    rows = stored.excerpt.of(torch.cat([weights_of(slab) for slab in source.slabs(stored.name, stored.shape, device)]))
+    return iter([rows[band.start : band.stop] if band else rows])
 
 
 def _write(target: Matrix | Tensor, places: Tensor, values: Slab) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from monolane.blocks import Block, Head
 from monolane.blocks.block import Phase
@@ -22,6 +23,19 @@ Identity = tuple[tuple[str, ...], Format | None]
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """The same rows of each head of a matrix. They take the matrix's place, in 16 bits."""
+
+    heads: int
+    rows: range
+    transposed: bool = False  # head by head
+
+    def of(self, matrix: Tensor) -> Tensor:
+        by_head = torch.unflatten(matrix, 0, (self.heads, -1))[:, self.rows.start : self.rows.stop]
+        return (by_head.mT if self.transposed else by_head).flatten(0, 1)
+
+
+@dataclass(frozen=True)
 class Stored:
     """One of the checkpoint's tensors, and where its rows go in a parameter."""
 
@@ -32,6 +46,7 @@ class Stored:
     stacked: int = 1  # so many equal tensors of the checkpoint, one below another, as experts are
     skipped: range = range(0)  # rows that the parameter goes without, and that have no place
     format: Format | None = None  # its own. The parameter's is wider if it has tensors in other formats too
+    excerpt: Excerpt | None = None  # if so, `places` are those of its rows
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,10 @@ class Stage:
         return tuple(stored.name for stored in self.stored(role))
 
     def identity(self, role: str) -> Identity:
-        names = (f"{each.name} without {each.skipped}" if each.skipped else each.name for each in self.stored(role))
+        names = (
+            f"{each.name} {each.excerpt} without {each.skipped}" if each.skipped or each.excerpt else each.name
+            for each in self.stored(role)
+        )
         return tuple(names), self.formats.get(role)
 
     def row_bytes(self, role: str, dtype: torch.dtype) -> int:

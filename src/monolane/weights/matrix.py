@@ -21,6 +21,9 @@ class Matrix(Protocol):
     def read(self, rows: Tensor) -> Tensor:
         """The rows with these indices."""
 
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        """All rows, which must not be written to."""
+
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ matrix.T + bias`, for `x` of [tokens, columns]."""
 
@@ -46,6 +49,9 @@ class PlainMatrix:
 
     def read(self, rows: Tensor) -> Tensor:
         return self.values[rows]
+
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        return self.values.to(dtype)
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, self.values, bias)

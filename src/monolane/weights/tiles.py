@@ -59,6 +59,9 @@ class _Tiled(ABC):
     @abstractmethod
     def in_place(self) -> products.Tiles | None: ...
 
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        return self._unpack(lambda tiles: tiles, dtype)[: self.rows].to(dtype)
+
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.in_place:
             return self._on_hopper(self.in_place, x, bias, gated=False)

@@ -21,12 +21,13 @@ class Producer : public RingWriter {
  public:
   using RingWriter::RingWriter;
 
-  // `parts(copy)` calls `copy(offset, from, bytes)` for each part of the chunk.
+  // `parts(copy)` calls `copy(offset, from, bytes)` for each part of the chunk. The pace does not count its
+  // `unpaced_bytes`: they stand for what L2 has already, or for bandwidth that other SMs leave unused.
   template <class Parts>
-  DEVICE void chunk_in_parts(u32 bytes, Parts parts) {
+  DEVICE void chunk_in_parts(u32 bytes, Parts parts, u32 unpaced_bytes = 0) {
     u8* to = place(bytes);
     while (is_full() || cursor_.chunks - released_ == RING_SLOTS) await_release();
-    keep_pace(bytes);
+    keep_pace(bytes - unpaced_bytes);
     const u32 slot = cursor_.chunks++ % RING_SLOTS;
     Barrier& landed = shared().ring.landed[slot];
     expect_bytes(landed, bytes);

@@ -18,7 +18,7 @@ class Producer : public RingWriter {
   using RingWriter::RingWriter;
 
   template <class Parts>
-  DEVICE void chunk_in_parts(u32 bytes, Parts parts) {
+  DEVICE void chunk_in_parts(u32 bytes, Parts parts, u32 /* unpaced_bytes */ = 0) {
     u8* to = place(bytes);
     // With half of the slots, the fastest warp cannot overwrite a `chunk_end` that the slowest has yet to read.
     if (cursor_.chunks - released_ == RING_SLOTS / 2) await_release();
