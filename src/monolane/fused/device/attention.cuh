@@ -1,14 +1,15 @@
 // Causal attention for the chunks of several sequences, over the pages of memory/kinds.py where they lie.
 //
-// A unit of work is a tile of one KV head's queries, ordered by position and then by head. It goes through the keys
-// that they see with an online softmax. As in FlashAttention 3, a warpgroup works out one tile's softmax while the
-// tensor cores add the values of the tile before, and the warpgroups take turns at starting their products.
+// A tile of queries goes through the keys that they see with an online softmax. As in FlashAttention 3, a warpgroup
+// works out one tile's softmax while the tensor cores add the values of the tile before, and the warpgroups take turns
+// at starting their products.
 //
 // The producer widens the codes of an FP8 cache in shared memory. That takes one instruction for two if it is to FP16,
 // so the kernel is then built for that type and gets its queries in it, whatever the model's type is.
 #pragma once
 
-#include "pipeline.cuh"
+#include "online_softmax.cuh"
+#include "query_tiles.cuh"
 
 namespace monolane {
 
@@ -24,15 +25,6 @@ struct AttentionSpec {
   int stages;
   int producer_registers;  // the consumers get the rest
 };
-
-struct alignas(16) Chunk {
-  int first_row;
-  int count;       // 0 if it is only padding
-  int start;       // the position of its first token
-  int first_page;  // where its page table starts
-};
-
-constexpr int MAX_CHUNKS = 128;
 
 struct AttentionArguments {
   const u16* queries;  // [row, head, dimension]
@@ -61,52 +53,31 @@ struct Attention {
   using Team = Roles<S.consumers, S.producer_registers>;
 
   static constexpr int QUERIES = 64 * S.consumers;
-  static constexpr int BLOCK_TOKENS = 16;  // a block of a page is [key or value][head_dim / 8][position][8]
-  static constexpr int BLOCKS = S.keys / BLOCK_TOKENS;
+  static constexpr int BLOCKS =
+      S.keys / BLOCK_TOKENS;  // a block of a page is [key or value][head_dim / 8][position][8]
   static constexpr int PART_BYTES = BLOCK_TOKENS * S.head_dim * 2;
   static constexpr int STORED_BYTES =
       S.fp8 ? PART_BYTES / 2 : PART_BYTES;  // in FP8 it is [head_dim / 16][position][16]
   static constexpr int MATRIX_BYTES = 8 * 8 * 2;
   static constexpr int PANELS = ceil_div(S.head_dim, PANEL_COLUMNS);
   static constexpr int PANEL_BYTES = QUERIES * PANEL_ROW_BYTES;
-  static constexpr int PARTIAL_FOURS = S.head_dim / 8 + 1;  // a thread's sums, then its peaks and totals
-  static constexpr float NO_PEAK = -1e30f;                  // finite, so that a row which has seen nothing gives no NaN
+
+  using Tiles = QueryTiles<S.kv_heads, S.group, QUERIES, S.keys>;
+  using Unit = typename Tiles::Unit;
+  using Softmax = OnlineSoftmax<S.keys, S.head_dim>;
 
   struct Shared {
     u8 queries[PANELS][PANEL_BYTES];
     u8 keys[S.stages][BLOCKS][PART_BYTES];    // [position / 8][head_dim / 8][position % 8][8]
     u8 values[S.stages][BLOCKS][PART_BYTES];  // as in the page
     Staging staging[Team::CONSUMER_WARPS];
-    Chunk chunks[MAX_CHUNKS];
-    int tiles_before[MAX_CHUNKS + 1];  // of queries, for one KV head
-    int splits;
+    Tiles tiles;
     RingBarriers<1> query_barriers;
     RingBarriers<S.stages> key_barriers;
     RingBarriers<S.stages> value_barriers;
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   static_assert(!(S.fp8 && BFLOAT16));
-
-  struct Unit {
-    Chunk chunk;
-    int lane;
-    int head;
-    int first_query;  // of the chunk's for this head
-    int first_seen;   // the positions that any of its queries sees
-    int end_seen;
-    int first_key;  // this split's share of them, in whole tiles
-    int end_key;
-    int splits;
-    int split;
-    int index;  // those that split one tile of queries follow one another
-  };
-
-  // Of the rows lane / 4 and lane / 4 + 8 of a warp. Value 4j + 2h + i is of row h, and column 8j + 2 (lane % 4) + i.
-  struct Softmax {
-    float sums[S.head_dim / 2] = {};
-    float peaks[2] = {NO_PEAK, NO_PEAK};
-    float totals[2] = {};  // of this lane's columns
-  };
 
   const AttentionArguments& arguments;
 
@@ -120,76 +91,12 @@ struct Attention {
     }
     let_next_kernel_start();
     wait_for_earlier_kernels();
-    if (thread_index() < arguments.chunk_count) shared().chunks[thread_index()] = arguments.chunks[thread_index()];
-    sync_block();
-    if (thread_index() < LANES) plan();
-    sync_block();
+    shared().tiles.prepare(arguments);
     Team::run([&](u32 warp) { produce(warp); }, [&](u32 warp) { consume(warp); });
   }
 
-  // The lengths are known only here, since a CUDA graph serves many. Each lane estimates the time, in tiles of keys,
-  // with another number of splits.
-  DEVICE void plan() const {
-    constexpr int UNIT_COST = 2;
-    constexpr int JOIN_COST = 1;  // for each split
-    int tiles = 0;
-    int longest = 0;
-    ROLLED for (int index = 0; index < arguments.chunk_count; ++index) {
-      const Chunk chunk = shared().chunks[index];
-      if (lane_index() == 0) shared().tiles_before[index] = tiles;
-      tiles += ceil_div(chunk.count * S.group, QUERIES);
-      longest = larger(longest, smaller(chunk.start, arguments.window) / S.keys);
-    }
-    const int splits = lane_index() + 1;
-    const int units = tiles * S.kv_heads * arguments.lanes * splits;
-    const int each = ceil_div(longest, splits) + UNIT_COST + (splits > 1 ? JOIN_COST : 0);
-    const u32 time = ceil_div(units, block_count()) * each + (splits - 1) * JOIN_COST;
-    const u32 best = warp_least(splits == 1 || units <= arguments.partial_units ? time * LANES + lane_index() : ~0u);
-    if (lane_index() == 0) {
-      shared().tiles_before[arguments.chunk_count] = tiles;
-      shared().splits = best % LANES + 1;
-    }
-  }
-
-  // The last queries see the most, and go first. The blocks take them in turn, forwards and then backwards.
-  DEVICE void for_each_unit(auto visit) const {
-    ROLLED for (u32 round = 0;; ++round) {
-      const u32 splits = shared().splits;
-      const u32 index = round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
-      const u32 lane_tile = index / splits / S.kv_heads;
-      const int tile = shared().tiles_before[arguments.chunk_count] - 1 - int(lane_tile / arguments.lanes);
-      if (from_first_lane(tile < 0)) return;
-      int owner = 0;
-      UNROLLED for (int step = MAX_CHUNKS / 2; step > 0; step /= 2) {
-        if (owner + step < arguments.chunk_count && shared().tiles_before[owner + step] <= tile) owner += step;
-      }
-      Unit unit{shared().chunks[owner], int(lane_tile % arguments.lanes), int(index / splits % S.kv_heads),
-                (tile - shared().tiles_before[owner]) * QUERIES};
-      unit.chunk.first_row += unit.lane * arguments.rows;
-      unit.first_seen = larger(position_of(unit, 0) + 1 - arguments.window, 0);
-      unit.end_seen = position_of(unit, QUERIES - 1) + 1;
-      const int origin = unit.first_seen / BLOCK_TOKENS * BLOCK_TOKENS;
-      const u32 tiles = ceil_div(unit.end_seen - origin, S.keys);
-      unit.index = index;
-      unit.split = index % splits;
-      unit.splits = smaller(splits, tiles);
-      unit.first_key = from_first_lane(origin + tiles * unit.split / unit.splits * S.keys);
-      unit.end_key = from_first_lane(origin + tiles * (unit.split + 1) / unit.splits * S.keys);
-      if (from_first_lane(unit.split < unit.splits)) visit(unit);
-    }
-  }
-
-  // Queries past the chunk's end repeat its last token's, and are not stored.
-  static DEVICE int token_of(const Unit& unit, u32 query) {
-    return smaller((unit.first_query + query) / S.group, unit.chunk.count - 1);
-  }
-  static DEVICE int position_of(const Unit& unit, u32 query) { return unit.chunk.start + token_of(unit, query); }
-  static DEVICE int head_of(const Unit& unit, u32 query) {
-    return unit.head * S.group + (unit.first_query + query) % S.group;
-  }
-
   static DEVICE u64 offset_of(const Unit& unit, u32 query, u32 row_stride = S.kv_heads * S.group * S.head_dim) {
-    return u64(unit.chunk.first_row + token_of(unit, query)) * row_stride + head_of(unit, query) * S.head_dim;
+    return u64(unit.row_of(query)) * row_stride + unit.head_of(query) * S.head_dim;
   }
 
   static DEVICE float model_value(u16 bits) { return to_float<S.bfloat16>(bits); }
@@ -205,7 +112,7 @@ struct Attention {
     Ring queries(shared().query_barriers);
     Ring keys(shared().key_barriers);
     Ring values(shared().value_barriers);
-    for_each_unit([&](const Unit& unit) {
+    shared().tiles.for_each_unit(arguments, [&](const Unit& unit) {
       // Keys run one tile ahead of values, as the consumers use them.
       u32 blocks[WARP_BLOCKS];
       find_blocks(blocks, unit, unit.first_key, warp);
@@ -334,22 +241,22 @@ struct Attention {
       release(ring.empty());
       ring.advance();
     };
-    for_each_unit([&](const Unit& unit) {
+    shared().tiles.for_each_unit(arguments, [&](const Unit& unit) {
       Softmax softmax;
       float scores[S.keys / 2];
       u32 weights[S.keys / 4];
       float fades[2];
       const float scale = arguments.scale * scale_of(arguments.key_scales, unit);
-      const int positions[2] = {position_of(unit, warp * 16 + lane_index() / 4),
-                                position_of(unit, warp * 16 + lane_index() / 4 + 8)};
+      const int positions[2] = {unit.position_of(warp * 16 + lane_index() / 4),
+                                unit.position_of(warp * 16 + lane_index() / 4 + 8)};
       // Every query of the warp sees all of a tile that starts between these.
-      const int first_whole = from_first_lane(position_of(unit, warp * 16 + 15) + 1 - arguments.window);
-      const int last_whole = from_first_lane(position_of(unit, warp * 16) + 1 - S.keys);
+      const int first_whole = from_first_lane(unit.position_of(warp * 16 + 15) + 1 - arguments.window);
+      const int last_whole = from_first_lane(unit.position_of(warp * 16) + 1 - S.keys);
       const auto weigh = [&](int key) {
         pin(scores);
         done_with(keys);
-        if (key < first_whole || key > last_whole) mask(scores, positions, key);
-        exponentiate(scores, scale, softmax, fades);
+        if (key < first_whole || key > last_whole) Softmax::mask(scores, positions, key, arguments.window);
+        softmax.exponentiate(scores, scale, fades);
       };
 
       queries.wait_until_full();
@@ -357,7 +264,7 @@ struct Attention {
       start_scores(scores, keys, warpgroup);
       wait_for_products<0>();
       weigh(unit.first_key);
-      round_weights(weights, scores);
+      Softmax::round_weights(weights, scores);
       if (unit.first_key + S.keys < unit.end_key) keys.wait_until_full();
       ROLLED for (int key = unit.first_key + S.keys; key < unit.end_key; key += S.keys) {
         take_turn();
@@ -372,8 +279,8 @@ struct Attention {
         wait_for_products<0>();
         pin(softmax.sums);
         done_with(values);
-        round_weights(weights, scores);
-        if (in_any_lane(fades[0] != 1 || fades[1] != 1)) fade(softmax.sums, fades);
+        Softmax::round_weights(weights, scores);
+        softmax.fade(fades);
       }
       done_with(queries);
       values.wait_until_full();
@@ -382,8 +289,8 @@ struct Attention {
       pin(softmax.sums);
       done_with(values);
 
-      if (from_first_lane(unit.first_query + warp * 16 >= unit.chunk.count * S.group)) return;
-      if (from_first_lane(unit.splits) == 1 || join_splits(softmax, unit, warp)) store(softmax, unit, warp);
+      if (from_first_lane(!unit.has(warp * 16))) return;
+      if (softmax.template join_splits<Team::CONSUMER_WARPS>(arguments, unit, warp)) store(softmax, unit, warp);
     });
   }
 
@@ -409,87 +316,15 @@ struct Attention {
     commit_products();
   }
 
-  DEVICE void mask(float (&scores)[S.keys / 2], const int (&positions)[2], int first_key) const {
-    const int own_first = first_key + lane_index() % 4 * 2;
-    UNROLLED for (int i = 0; i < S.keys / 2; ++i) {
-      const u32 age = positions[i / 2 % 2] - own_first - (i / 4 * 8 + i % 2);  // huge for a key in the future
-      if (age >= u32(arguments.window)) scores[i] = as_float(0xff800000);
-    }
-  }
-
-  // Turns the scores into weights. What has been summed before must then be multiplied by `fades`.
-  static DEVICE void exponentiate(float (&scores)[S.keys / 2], float scale, Softmax& softmax, float (&fades)[2]) {
-    UNROLLED for (int row = 0; row < 2; ++row) {
-      float tops[2] = {scores[2 * row], scores[2 * row + 1]};
-      UNROLLED for (int i = 2; i < S.keys / 4; ++i) tops[i % 2] =
-          greater(tops[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-      float top = greater(tops[0], tops[1]);
-      top = greater(top, from_lane_xor(top, 1));
-      top = greater(top, from_lane_xor(top, 2));
-      const float peak = greater(softmax.peaks[row], top * scale);
-      fades[row] = fast_exp2(softmax.peaks[row] - peak);
-      softmax.peaks[row] = peak;
-      softmax.totals[row] *= fades[row];
-    }
-    UNROLLED for (int i = 0; i < S.keys / 2; ++i) {
-      scores[i] = fast_exp2(scores[i] * scale - softmax.peaks[i / 2 % 2]);
-      softmax.totals[i / 2 % 2] += scores[i];
-    }
-    pin(scores);
-  }
-
-  static DEVICE void round_weights(u32 (&weights)[S.keys / 4], const float (&scores)[S.keys / 2]) {
-    UNROLLED for (int i = 0; i < S.keys / 4; ++i) weights[i] = to_pair(scores[2 * i], scores[2 * i + 1]);
-  }
-
-  static DEVICE void fade(float (&sums)[S.head_dim / 2], const float (&fades)[2]) {
-    UNROLLED for (int i = 0; i < S.head_dim / 2; ++i) sums[i] *= fades[i / 2 % 2];
-  }
-
-  // Whether this warp is the one that gets the whole softmax.
-  DEVICE bool join_splits(Softmax& softmax, const Unit& unit, u32 warp) const {
-    constexpr int UNIT_FOURS = Team::CONSUMER_WARPS * PARTIAL_FOURS * LANES;
-    constexpr int LAST = (PARTIAL_FOURS - 1) * LANES;
-    auto& [sums, peaks, totals] = softmax;
-    const int first = unit.index - unit.split;
-    Four<float>* partial = arguments.partial_sums + first * UNIT_FOURS + warp * PARTIAL_FOURS * LANES + lane_index();
-    Four<float>* own = partial + unit.split * UNIT_FOURS;
-    UNROLLED for (int i = 0; i < S.head_dim / 2; i += 4)
-        own[i / 4 * LANES] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    own[LAST] = {peaks[0], peaks[1], totals[0], totals[1]};
-    if (!is_last_split(arguments.arrivals + first * Team::CONSUMER_WARPS + warp, unit.splits)) return false;
-
-    softmax = {};
-    ROLLED for (int split = 0; split < unit.splits; ++split, partial += UNIT_FOURS) {
-      const Four<float> theirs = load_from_l2(partial + LAST);
-      float fades[2];
-      float shares[2];
-      UNROLLED for (int row = 0; row < 2; ++row) {
-        const float peak = greater(peaks[row], theirs.at[row]);
-        fades[row] = fast_exp2(peaks[row] - peak);
-        shares[row] = fast_exp2(theirs.at[row] - peak);
-        totals[row] = totals[row] * fades[row] + theirs.at[2 + row] * shares[row];
-        peaks[row] = peak;
-      }
-      UNROLLED for (int i = 0; i < S.head_dim / 2; i += 4) {
-        const Four<float> values = load_from_l2(partial + i / 4 * LANES);
-        UNROLLED for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * fades[j / 2] + values.at[j] * shares[j / 2];
-      }
-    }
-    return true;
-  }
-
   DEVICE void store(const Softmax& softmax, const Unit& unit, u32 warp) const {
     const u32 lane = lane_index();
     UNROLLED for (int row = 0; row < 2; ++row) {
       const u32 query = warp * 16 + row * 8 + lane / 4;
-      float total = softmax.totals[row];
-      total += from_lane_xor(total, 1);
-      total += from_lane_xor(total, 2);
+      float total = softmax.total_of(row);
       if (arguments.sinks)
-        total += fast_exp2(model_value(arguments.sinks[head_of(unit, query)]) * LOG2_E - softmax.peaks[row]);
+        total += fast_exp2(model_value(arguments.sinks[unit.head_of(query)]) * LOG2_E - softmax.peaks[row]);
       const float share = fast_reciprocal(total) * scale_of(arguments.value_scales, unit);
-      const bool exists = unit.first_query + query < unit.chunk.count * S.group;
+      const bool exists = unit.has(query);
       auto* target = reinterpret_cast<Four<u32>*>(arguments.out + offset_of(unit, query)) + lane % 4;
       const auto* gates =
           reinterpret_cast<const Four<u32>*>(arguments.gates + offset_of(unit, query, arguments.gate_stride)) +
