@@ -28,6 +28,7 @@ BILLIONS = {
     "Qwen3-1.7B": 1.72,
     "Qwen3-8B": 8.19,
     "Qwen3.8-27B": 26.90,  # without its vision tower and its draft layer
+    "GLM-4.7-Flash": 29.94,  # without its draft layer
 }
 # The bytes that a token reads in the published files, and what our scale words and padding add.
 # Recurrent state goes both ways, with four FP32 values of history for each channel.
@@ -38,6 +39,7 @@ TRAFFIC = {
     "Qwen3.6-35B-A3B": (5_892_863_232, 30 * _STATE_BYTES),
     "Qwen3-Coder-30B-A3B": (6_083_739_648, 0),
     "Qwen3-Coder-30B-A3B-FP8": (3_366_162_432, 48 * (18_874_368 + 8 * 4_718_592) * (4 * 128 - 2) // 128**2),
+    "Kimi-K2.6": (32_986_531_072, -60 * 8 * 3 * 8),  # we do not read the tensors of the experts' shapes
     "gpt-oss-20b": (3_708_089_088, 24 * 4 * 3 * 2880 * 34),
     "gpt-oss-120b": (5_002_907_904, 36 * 4 * 3 * 2880 * 34),
 }

@@ -3,30 +3,6 @@ import json
 import pytest
 
 # Of the published configs, only what bears on sizes.
-_KIMI = {
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 1,
-    "num_attention_heads": 64,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_routed_experts": 384,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048,
-    "vocab_size": 163_840,
-    "max_position_embeddings": 262_144,
-    "quantization_config": {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"experts": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}},
-        "ignore": ["re:.*self_attn", "re:.*shared_experts", r"re:.*mlp\.(gate|up|down)_proj"],
-    },
-}
 _V4_FLASH = {
     "model_type": "deepseek_v4",
     "hidden_size": 4096,
@@ -58,7 +34,7 @@ _V4_FLASH = {
 def located(tmp_path_factory):
     """From a model's name to what `estimate` takes for it."""
     folder = tmp_path_factory.mktemp("configs")
-    files = {"Kimi-K2.6": {"model_type": "kimi_k25", "text_config": _KIMI}, "DeepSeek-V4-Flash": _V4_FLASH}
+    files = {"DeepSeek-V4-Flash": _V4_FLASH}
     for name, config in files.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
     return lambda name: str(folder / f"{name}.json") if name in files else name

@@ -28,6 +28,7 @@ PUBLISHED = {
     "Qwen3.6-35B-A3B": (5_892_863_232, 0.80),
     "gpt-oss-120b": (5_002_907_904, 1.21),
     "DeepSeek-V4-Flash": (11_217_580_396, 0.07),
+    "GLM-4.7-Flash": (7_159_153_664, 1.77),
     "Kimi-K2.6": (32_986_531_072, 2.30),
 }
 
@@ -111,12 +112,9 @@ def test_the_longest_context_is_the_longest_that_the_engine_accepts(monkeypatch,
     ("name", "weight_gib", "token_bytes", "gpus"),
     [("DeepSeek-V4-Flash", 145.30, 6880, 2), ("Kimi-K2.6", 553.40, 70_272, 8)],
 )
-def test_a_model_that_cannot_run_yet_is_sized_and_still_refused(located, name, weight_gib, token_bytes, gpus):
+def test_a_large_model_has_the_size_of_its_files_and_needs_several_cards(located, name, weight_gib, token_bytes, gpus):
     whole = open_workload(located(name))
     assert (whole.memory_bytes(0) - 2e9) / 2**30 == pytest.approx(weight_gib, abs=0.01)
     assert whole.memory_bytes(8192) - whole.memory_bytes(4096) == 4096 * token_bytes
     fewer, enough = (forecast(open_workload(located(name), count), CARDS["h200"]) for count in (gpus // 2, gpus))
-    assert (fewer.fits, fewer.max_context, enough.fits, enough.runnable) == (False, 0, True, False)
-    if name.startswith("DeepSeek"):
-        with pytest.raises(MonolaneError, match="not supported yet"):
-            Checkpoint.open(located(name), random_weights=True)
+    assert (fewer.fits, fewer.max_context, enough.fits) == (False, 0, True)

@@ -113,6 +113,44 @@ def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
     }
 
 
+def _latent(query_rank: int, plain_dim: int, value_dim: int) -> dict[str, Any]:
+    ranks = {"q_lora_rank": query_rank, "kv_lora_rank": 512}
+    return ranks | {"qk_nope_head_dim": plain_dim, "qk_rope_head_dim": 64, "v_head_dim": value_dim}
+
+
+def _deepseek_experts(experts: int, chosen: int, width: int, scale: float) -> dict[str, Any]:
+    routing = {"n_routed_experts": experts, "num_experts_per_tok": chosen, "routed_scaling_factor": scale}
+    return routing | {"moe_intermediate_size": width, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+
+
+_GLM = {
+    **_shape("glm4_moe_lite", 2048, 10_240, 47, 20, 20, 64, 154_880, 202_752, False, theta=1e6),
+    **_latent(768, 192, 256),
+    **_deepseek_experts(64, 4, 1536, scale=1.8),
+    "num_nextn_predict_layers": 1,
+}
+_KIMI_YARN: dict[str, Any] = {
+    "theta": 5e4,
+    "rope_type": "yarn",
+    "factor": 64.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 4096,
+}
+# Its text part.
+_KIMI = {
+    **_shape("deepseek_v3", 7168, 18_432, 61, 64, 64, 64, 163_840, 262_144, False, **_KIMI_YARN),
+    **_latent(1536, 128, 128),
+    **_deepseek_experts(384, 8, 2048, scale=2.827),
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"experts": {"targets": [r"re:.*\.experts\."], "weights": {"num_bits": 4, "group_size": 32}}},
+    },
+}
+
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 8, 64, 128_256, 131_072, True, factor=32.0, **_LLAMA3),
     "Llama-3.1-8B": _shape("llama", 4096, 14_336, 32, 32, 8, 128, 128_256, 131_072, False, factor=8.0, **_LLAMA3),
@@ -129,6 +167,8 @@ SHAPES = {
     "Qwen3.6-35B-A3B": _hybrid("qwen3_5_moe_text", 40, 248_320, 256, 8, theta=1e7) | _MTP,
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
+    "GLM-4.7-Flash": _GLM,
+    "Kimi-K2.6": _KIMI,
 }
 
 # These sizes come from other engines' loaders, and give the published number of parameters.
@@ -165,8 +205,11 @@ def shape_folder(model: str, positions: int, max_layers: int | None = None) -> I
         if "num_lanes" in config:
             config |= _cut_lanes(config, max_layers)
         config["num_hidden_layers"] = max_layers
-        if kinds := config.get("layer_types"):
-            config["layer_types"] = _cut(kinds, max_layers)
+        for key in ("layer_types", "mlp_layer_types"):
+            if kinds := config.get(key):
+                config[key] = _cut(kinds, max_layers)
+        if "first_k_dense_replace" in config:
+            config["first_k_dense_replace"] = min(config["first_k_dense_replace"], max_layers // 2)
     with _folder_of(config) as folder:
         yield folder
 

@@ -10,6 +10,7 @@ from typing import Self
 import torch
 
 from monolane.backends.capacity import GPU_WORKING_BYTES
+from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
 from monolane.blocks.block import Phase
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.schemes import Schemes
@@ -21,6 +22,7 @@ from monolane.models.model import Model, Stage, Stored
 from monolane.models.sharding import split
 
 _DTYPE = torch.bfloat16  # the kernel holds whatever is not quantised in 16 bits
+_FITTED_BLOCKS = (Embedding, Attention, DeltaNet, Mlp, Experts, Head)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +33,16 @@ class Described:
     stored_dtype: torch.dtype
     schemes: Schemes | None
     runnable = True  # the other commands take it
-    caveat = None  # why its speed is a projection even on the card that the costs are fitted to
 
     @classmethod
     def of(cls, name: str, gpus: int, checkpoint: Checkpoint) -> Self:
         return cls(name, gpus, describe(checkpoint), checkpoint.stored_dtype, checkpoint.schemes)
+
+    @property
+    def caveat(self) -> str | None:
+        """Why its speed is a projection even on the card that the costs are fitted to."""
+        fitted = all(type(stage.block) in _FITTED_BLOCKS for stage in self.model.stages)
+        return None if fitted else "the costs are fitted to models without its kind of attention or residual"
 
     @property
     def max_positions(self) -> int:
@@ -80,10 +87,9 @@ class Described:
 
     def _stored_row_bytes(self, stage: Stage, role: str) -> float:
         """The mean over the parameter's tensors, which may differ in format."""
-        schemes = self.schemes
-        if schemes is None:  # plain, or quantised by us and so stored nowhere else
+        schemes, columns, tensors = self.schemes, stage.block.parameters()[role].columns, stage.stored(role)
+        if schemes is None or columns is None:  # plain, or quantised by us and so stored nowhere else
             return stage.row_bytes(role, self.stored_dtype)
-        columns, tensors = stage.block.parameters()[role].columns or 1, stage.stored(role)
 
         def bits(stored: Stored) -> float:
             storage = stored.format and storage_of(schemes, stored.name.removesuffix(".weight"), columns)

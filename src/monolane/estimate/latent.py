@@ -1,6 +1,6 @@
-"""Sketches of Kimi-K2 and DeepSeek-V4, which cache one latent vector a token and which the engine does not run yet.
+"""A sketch of DeepSeek-V4, which the engine does not run yet.
 
-Their phases are those that the kernel's way of working would give them. Draft layers and vision towers are left out.
+Its phases are those that the kernel's way of working would give it. Draft layers are left out.
 """
 
 from collections.abc import Callable, Mapping
@@ -72,30 +72,6 @@ def _whole(values: int, storage: Storage = PLAIN) -> Weight:
     return Weight(values, storage, replicated=True)
 
 
-def _kimi(config: _Config) -> list[Step]:
-    hidden, heads, q_rank = config.hidden, config["num_attention_heads"], config["q_lora_rank"]
-    kv_rank, turned, plain = config["kv_lora_rank"], config["qk_rope_head_dim"], config["qk_nope_head_dim"]
-    values, steps = heads * config["v_head_dim"], []
-    for layer in range(config.layers):
-        q_down = config.matrix(layer, "self_attn.q_a_proj", q_rank, hidden, replicated=True)
-        kv_down = config.matrix(layer, "self_attn.kv_a_proj_with_mqa", kv_rank + turned, hidden, replicated=True)
-        steps += [
-            Step([q_down, kv_down, _whole(hidden + q_rank + kv_rank)]),
-            Step([config.matrix(layer, "self_attn.q_b_proj", heads * (plain + turned), q_rank)]),
-            # Attention runs on the latents, so the two halves of their up-projection go to its queries and its results.
-            Step([config.matrix(layer, "self_attn.kv_b_proj", heads * plain, kv_rank)]),
-            Step(caches=[Cache(kv_rank + turned)]),
-            Step([config.matrix(layer, "self_attn.kv_b_proj", values, kv_rank)]),
-            Step([config.matrix(layer, "self_attn.o_proj", hidden, values)], summed=True),
-        ]
-        if layer < config.count_or_zero("first_k_dense_replace"):
-            gate_up, down = config.mlp(layer, "mlp", config["intermediate_size"])
-            steps += [Step([gate_up, _whole(hidden)]), Step([down], summed=True)]
-        else:
-            steps += config.experts(layer, _whole(config["n_routed_experts"], _FP32))
-    return steps
-
-
 def _deepseek_v4(config: _Config) -> list[Step]:
     streams, vocab = config["hc_mult"], config["vocab_size"]
     mixed = (2 + streams) * streams  # weights to read the residual's streams with, to write to them, and to mix them
@@ -157,8 +133,6 @@ def _v4_attention(config: _Config, layer: int, stride: int) -> list[Step]:
 
 FAMILIES: Mapping[str, Callable[[_Config], list[Step]]] = {
     "deepseek_v4": _deepseek_v4,
-    "kimi_k2": _kimi,
-    "kimi_k25": _kimi,
 }
 
 
@@ -166,9 +140,7 @@ def sketch(name: str, gpus: int, whole: Mapping[str, Any], path: Path, quantizat
     """`whole` is the config at `path`, whose `model_type` is one of `FAMILIES`."""
     if quantization:
         raise MonolaneError(f"{name} is not supported yet, so it is sized only as published: drop --quantization")
-    text = whole.get("text_config")
-    values = {**whole, **text} if isinstance(text, dict) else whole
-    config = _Config(values, read_schemes(values, path))
+    config = _Config(whole, read_schemes(whole, path))
     vocab = config["vocab_size"]
     embedding = Step([Weight(vocab * config.hidden, read=(1, vocab))], summed=True)
     head = Step([Weight(vocab * config.hidden), _whole(config.hidden)], summed=True)
