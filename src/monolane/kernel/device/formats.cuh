@@ -11,6 +11,7 @@
 //   ScaleWord                    its type
 //   SCALE_ROWS                   how many rows share that word
 //   ZERO_POINTS                  whether `total` needs the sum of the bare inputs
+//   ONES_FACTOR                  by which it wants that sum multiplied
 //   BLOCK_SCALES                 whether each step's weights are also multiplied by a scale of their own
 //   CHAINS                       2, or 1 if all steps count as even
 //   RESTORE                      the factor that is left over
@@ -41,6 +42,7 @@ struct Format<Coding::PLAIN> {
   static constexpr int CHAINS = 2;
   static constexpr int SCALE_ROWS = 1;
   static constexpr bool ZERO_POINTS = false;
+  static constexpr float ONES_FACTOR = 1;
   static constexpr bool BLOCK_SCALES = false;
 
   static DEVICE constexpr int eight_of(int step, int half) { return 2 * step + half; }
@@ -104,9 +106,11 @@ struct Format<Coding::INT4> : Format<Coding::INT8> {
 template <>
 struct Format<Coding::SYMMETRIC_INT4> : Format<Coding::INT4> {
   using ScaleWord = u16;
+  // Taken once for all tiles. It also moves each sum out of the four registers that the tensor core gave it.
+  static constexpr float ONES_FACTOR = -8;
 
   static DEVICE float total(float even, float odd, float ones, u32 scale_word, int, float sum) {
-    return fmaf(fmaf(ones, -8.0f, fmaf(odd, 1.0f / 16, even)), as_float(scale_word << 16), sum);
+    return fmaf(fmaf(odd, 1.0f / 16, even) + ones, as_float(scale_word << 16), sum);
   }
 };
 

@@ -99,7 +99,7 @@ class Inputs {
     UNROLL for (int step = 0; step < T::STEPS; ++step) {
       Half::accumulate(sums[step / T::GROUP_STEPS], ones, steps_[step]);
     }
-    UNROLL for (int i = 0; i < 2 * GROUPS; ++i) ones_[i / 2][i % 2] = sums[i / 2].at[i % 2];
+    UNROLL for (int i = 0; i < 2 * GROUPS; ++i) ones_[i / 2][i % 2] = F::ONES_FACTOR * sums[i / 2].at[i % 2];
   }
 
   // Where a wide pass has eight columns, the lanes poll eight steps. Shared memory then hands each step to all.
