@@ -269,7 +269,9 @@ DEVICE float fp8_to_float(u8 code) {
   return code % 128 == 127 ? NAN : 256 * fp16_to_float((code & 128) << 8 | (code & 127) << 7);
 }
 
-DEVICE u32 widen_fp8(u16 codes) { return to_pair<false>(fp8_to_float(codes), fp8_to_float(codes >> 8)); }
+DEVICE u32 widen_fp8(u32 word, int which) {
+  return to_pair<false>(fp8_to_float(word >> 16 * which), fp8_to_float(word >> 16 * which + 8));
+}
 
 DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto half = [&](int shift) {

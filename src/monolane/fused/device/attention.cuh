@@ -122,10 +122,9 @@ struct Attention {
       ROLLED for (int key = unit.first_key; key < unit.end_key; key += S.keys) {
         u32 next[WARP_BLOCKS];
         find_blocks(next, unit, key + S.keys, warp);
-        const bool has_next = key + S.keys < unit.end_key;
-        if (has_next) copy_tile<false>(keys, next, unit, key + S.keys, warp);
+        if (key + S.keys < unit.end_key) copy_tile<false>(keys, next, unit, key + S.keys, warp);
         copy_tile<true>(values, blocks, unit, key, warp);
-        if (S.fp8 && has_next) widen_tile<false, 1>(keys, warp);
+        if (S.fp8 && key + S.keys < unit.end_key) widen_tile<false, 1>(keys, warp);
         if (S.fp8) widen_tile<true, 0>(values, warp);
         UNROLLED for (int i = 0; i < WARP_BLOCKS; ++i) blocks[i] = next[i];
       }
@@ -155,7 +154,8 @@ struct Attention {
   }
 
   // A warp copies a block in turns, each lane 16 bytes of position lane % 16. In FP8 those are widened to two vecs.
-  static constexpr int TURNS = STORED_BYTES / (LANES * 16);
+  static constexpr int TURN_BYTES = LANES * 16;
+  static constexpr int TURNS = STORED_BYTES / TURN_BYTES;
   static constexpr int WIDENED_VECS = S.fp8 ? 2 : 1;
 
   // In shared memory, from a position's 8 dimensions to its next 8.
@@ -195,7 +195,7 @@ struct Attention {
       const int position = first + lane % BLOCK_TOKENS;
       const bool seen = position >= unit.first_seen && position < unit.end_seen;
       UNROLLED for (int turn = 0; turn < TURNS; ++turn) {
-        copy_vec(own + offset_in_tile<VALUES>(i, turn), source + (turn * LANES + lane) * 16, seen);
+        copy_vec(own + offset_in_tile<VALUES>(i, turn), source + lane * 16 + turn * TURN_BYTES, seen);
       }
     }
     if (S.fp8) return commit_copies();
@@ -218,7 +218,7 @@ struct Attention {
           const u32 low = codes[j / 2].at[j % 2 * 2];
           const u32 high = codes[j / 2].at[j % 2 * 2 + 1];
           store_vec(own + offset_in_tile<VALUES>(i, first + j / 2) + j % 2 * VEC_STRIDE<VALUES>,
-                    {widen_fp8(low), widen_fp8(low >> 16), widen_fp8(high), widen_fp8(high >> 16)});
+                    {widen_fp8(low, 0), widen_fp8(low, 1), widen_fp8(high, 0), widen_fp8(high, 1)});
         }
       }
     }

@@ -222,10 +222,12 @@ DEVICE u32 to_pair(float low, float high) {
   return pair;
 }
 
-// Two E4M3 codes as a pair of FP16.
-DEVICE u32 widen_fp8(u16 codes) {
+// The first or the second two of a word's E4M3 codes, as a pair of FP16.
+DEVICE u32 widen_fp8(u32 word, int which) {
+  u16 low, high;
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(which == 0 ? low : high));
   return pair;
 }
 
