@@ -30,6 +30,12 @@ def test_kogs_arithmetic_holds_where_their_bytes_are_right(located):
     assert speeds == pytest.approx([2200, 330, 11_059 / 4.19, 985], rel=0.02)
 
 
+def test_an_fp8_cache_saves_a_byte_for_each_value_of_the_context():
+    (plain,), (fp8,) = (rows("Llama-3.2-1B", "--context", 8192, "--kv-cache-dtype", kind) for kind in ("auto", "fp8"))
+    values = 8192 * 16 * 2 * 8 * 64
+    assert [plain[key] - fp8[key] for key in ("bytes_per_token", "memory_bytes")] == [values, values]
+
+
 def test_a_model_that_is_not_yet_built_runs_like_a_real_one_of_its_size():
     real, imagined = rows("Llama-3.1-8B", "--params", 7.5e9, "--bits", 4.25, "--quantization", "int4")
     assert imagined["expected_tokens_per_s"] == pytest.approx(real["expected_tokens_per_s"], rel=0.05)

@@ -6,10 +6,12 @@ import os
 import random
 import subprocess
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 
+from monolane.backends.startup_check import StartupCheck
 from monolane.check.compare_drafts import check_drafts, two_turns
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
@@ -103,6 +105,13 @@ def test_neither_drafts_nor_neighbours_nor_a_new_launch_change_a_bit(opened):
     ]
     finish_all(backend.decode(jobs))
     assert torch.equal(jobs[1].logits, plain[:4])
+
+
+def test_the_start_up_check_finds_no_fault(opened):
+    _, backend = opened
+    assert (
+        StartupCheck(backend.network, backend.dtype, partial(backend.kernel.launch, backend._weights)).fault() is None
+    )
 
 
 def test_a_damaged_token_fails_its_request(opened):
