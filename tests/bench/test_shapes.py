@@ -29,6 +29,7 @@ BILLIONS = {
     "Qwen3-8B": 8.19,
     "Qwen3.8-27B": 26.90,  # without its vision tower and its draft layer
     "GLM-4.7-Flash": 29.94,  # without its draft layer
+    "Qwen4-35B-A3B": 35.04,  # as transformers counts them, without its n-gram table and its draft layer
 }
 # The bytes that a token reads in the published files, and what our scale words and padding add.
 # Recurrent state goes both ways, with four FP32 values of history for each channel.
@@ -50,7 +51,7 @@ def model_of(*arguments):
         return describe(Checkpoint.open(folder, random_weights=True))
 
 
-@pytest.mark.parametrize("name", [name for name in SHAPES if name not in TRAFFIC])
+@pytest.mark.parametrize("name", [name for name in SHAPES if name not in TRAFFIC and not name.endswith("FP8")])
 def test_a_shape_has_its_known_number_of_parameters(name):
     assert model_of(name, 128).weight_bytes(torch.bfloat16) / 2e9 == pytest.approx(BILLIONS[name], abs=0.005)
 

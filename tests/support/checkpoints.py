@@ -59,7 +59,20 @@ _VISION = {
     "patch_size": 2,
     "num_position_embeddings": 4,
 }
+# The indexer has a choice from position 27 on. Token 7 ends an n-gram, and an answer.
+_INDEXED = {"hc_lowrank": 16, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.5, "indexer_kv_heads": 1}
+_INDEXED |= {"indexer_n_heads": 4, "indexer_head_dim": 32, "indexer_budget": 24, "indexer_compress_ratio": 4}
+_NGRAM = {
+    "ple_layer_ids": [3],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+    "eos_token_id": 7,
+}
 FAMILY_DEFAULTS = {
+    "qwen4": _HYBRID | _INDEXED,
+    "qwen4_exp": _HYBRID | _INDEXED | _SHARED | _NGRAM,
+    "qwen4_moe": _HYBRID | _INDEXED | _SHARED | _NGRAM,
     "qwen3_next": _HYBRID | _SHARED,
     "qwen3_5": _HYBRID,
     "qwen3_5_moe": _HYBRID | _SHARED,
@@ -81,21 +94,21 @@ def write_checkpoint(
 ) -> Path:
     """Saves a model with peaked attention and no tokenizer, in one file or in about `shards` of them.
 
-    Experts are saved as they were published, or with `fused` as transformers holds them. Qwen3.5 gets a tiny
-    vision tower, and the overrides go to its text config, except for `tie_word_embeddings`.
+    Experts are saved as they were published, or with `fused` as transformers holds them. Qwen3.5 and Qwen4 get a
+    tiny vision tower, and the overrides go to the text config, except for `tie_word_embeddings`.
     """
     settings = DEFAULTS | FAMILY_DEFAULTS.get(family, {}) | copy.deepcopy(config_overrides)
     if "kv_lora_rank" in settings:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     else:
         settings.setdefault("head_dim", settings["hidden_size"] // settings["num_attention_heads"])
-    if family.startswith("qwen3_5"):
+    if family.startswith(("qwen3_5", "qwen4")):
         vision = _VISION | {"out_hidden_size": settings["hidden_size"]}
         tied = settings.pop("tie_word_embeddings", False)
         settings = {"text_config": settings, "vision_config": vision, "tie_word_embeddings": tied}
     config = AutoConfig.for_model(family, **settings)
     model = _auto_class(config).from_config(config, dtype=dtype)
-    source = RandomTensors(dtype, seed, less_one=family.startswith(("qwen3_next", "qwen3_5")))
+    source = RandomTensors(dtype, seed, less_one=family.startswith(("qwen3_next", "qwen3_5", "qwen4")))
     biases = [each for each in model.named_buffers() if each[0].endswith("e_score_correction_bias")]
     for name, parameter in (*model.named_parameters(), *biases):
         values = parameter.data.mT if parameter.ndim == 3 and family == "gpt_oss" else parameter.data

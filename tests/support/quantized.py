@@ -107,7 +107,8 @@ def write_quantized(folder, variant, family="llama", *, skip=("lm_head",), other
         if variant.method == "mxfp4" and weight.ndim == 3:
             stored[f"{name}_blocks"], stored[f"{name}_scales"], plain[name] = _mxfp4(weight)
         elif variant.method == "mxfp4" or weight.ndim != 2 or any(word in name for word in (*_NEVER, *skip)):
-            stored[name], plain[name] = weight.clone(), weight.to(torch.float32, copy=True)
+            stored[name] = weight.clone()
+            plain[name] = weight.to(torch.float32 if weight.is_floating_point() else weight.dtype, copy=True)
         else:
             own = next((VARIANTS[other] for word, other in (others or {}).items() if word in name), variant)
             tensors, plain[name] = (_e2m1 if own.kind in ("nvfp4", "mxfp4") else _quantized)(weight, own)

@@ -4,6 +4,8 @@ import os
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ GPU_WORKING_BYTES = 2 * _GB  # a prefill's activations and graphs, a load's slab
 _CPU_WORKING_BYTES = _GB // 2  # chunks are shorter there
 _GPU_MIN_POOL_BYTES = _GB  # short contexts still get a useful prefix cache
 _CPU_MAX_POOL_BYTES = 2 * _GB  # the host's memory has other users
+USEFUL_CONTEXTS = 2  # a cache for a conversation and its side requests is worth more than a lookup table on the GPU
 
 
 def plan_capacity(
@@ -32,7 +35,33 @@ def plan_capacity(
     """Raises a `MonolaneError` if the model, or the context or pool that was asked for, does not fit.
 
     `model` is split, and `weight_bytes` is that of all local shards. Every process plans for the one with least room.
+    Offloadable parameters go on the GPU if they leave it a useful cache, and otherwise stay in host memory.
     """
+    table_bytes = model.local_offloadable_bytes(dtype, peers.count)
+    plan = partial(_plan_beside, model, dtype, options, device, peers)
+    if not table_bytes:
+        return plan(weight_bytes)
+    if device.type != "cuda" or options.table_memory == "gpu":
+        capacity = plan(weight_bytes + table_bytes)
+        return replace(capacity, offloadable_bytes=table_bytes, offloaded=device.type != "cuda")
+    without = plan(weight_bytes)
+    if options.table_memory == "auto":
+        useful_pages = min(without.page_count, USEFUL_CONTEXTS * -(-without.max_positions // without.page_tokens))
+        with suppress(MonolaneError):
+            if (capacity := plan(weight_bytes + table_bytes)).page_count >= useful_pages:
+                return replace(capacity, offloadable_bytes=table_bytes)
+    needed, free = peers.count * (table_bytes + _CPU_WORKING_BYTES), peers.least(free_bytes(torch.device("cpu")))
+    if needed > free:
+        raise MonolaneError(
+            f"the model does not fit in host memory: its lookup table needs {_gb(needed)} there, and {_gb(free)} is "
+            "free; if the GPU has room for it, set table_memory=gpu or lower max_model_len"
+        )
+    return replace(without, offloadable_bytes=table_bytes, offloaded=True)
+
+
+def _plan_beside(
+    model: Model, dtype: torch.dtype, options: BackendOptions, device: torch.device, peers: Peers, weight_bytes: int
+) -> Capacity:
     asked = options.max_model_len
     if asked is not None and asked > model.max_positions:
         raise MonolaneError(f"max_model_len is {asked}, but the model's context is {model.max_positions} tokens")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from monolane.backends.capacity import plan_capacity
+from monolane.backends.offload import OffloadableMemory
 from monolane.backends.options import BackendOptions
 from monolane.backends.protocol import Backend, BackendInfo
 from monolane.backends.startup_check import StartupCheck
@@ -52,7 +53,8 @@ class KernelBackend(Backend):
         self.local_vocab = range(model.vocab)[shards.start * model.head.vocab : shards.stop * model.head.vocab]
         capacity = plan_capacity(model, dtype, options, device, len(shards) * plan.weight_bytes, peers)
         policy = DraftPolicy(options.max_drafts, lookups=options.speculate != "mtp")
-        self.kernel = Kernel(machine, plan, generate(plan), peers, progress, policy)
+        self._offloadable = OffloadableMemory(model, shards, dtype, device, capacity.offloaded)
+        self.kernel = Kernel(machine, plan, generate(plan), peers, progress, policy, self._offloadable.by_shard)
         self._weights = torch.zeros((len(shards), plan.weight_bytes), dtype=torch.uint8, device=device)
         weights = self._load(source, progress)
         if options.prefill_dtype == "fp8":
@@ -92,6 +94,8 @@ class KernelBackend(Backend):
         }
 
         def allocate(shard: int, identity: Identity, parameter: Parameter) -> Matrix | Tensor:
+            if parameter.offloadable:
+                return self._offloadable.allocate(shard, identity, parameter)
             start_bytes, tile_rows = places[identity]
             memory = self._weights[self._shards.index(shard), start_bytes:]
             if parameter.columns is None:

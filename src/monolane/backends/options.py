@@ -14,6 +14,7 @@ from monolane.weights.formats import Kind
 PerformanceMode = Literal["balanced", "interactivity", "throughput"]  # vLLM's. The first two are the same here
 Quantization = Kind
 Speculation = Literal["auto", "off", "lookup", "mtp"]
+TableMemory = Literal["auto", "gpu", "host"]
 PrefillDtype = Literal["auto", "fp8"]
 
 DEFAULT_SPECULATION: Final[Speculation] = "auto"  # drafts never change the output, and cost little where they fail
@@ -42,6 +43,7 @@ class BackendOptions:
     tensor_parallel_size: int = 1
     performance_mode: PerformanceMode = "balanced"
     prefill_dtype: PrefillDtype = "auto"  # of the activations that long prompts multiply by FP8 weights
+    table_memory: TableMemory = "auto"  # where a model's large lookup table goes, if it has one
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -69,6 +71,8 @@ class BackendOptions:
             raise MonolaneError(f"performance_mode must be one of {', '.join(modes)}, not {self.performance_mode!r}")
         if self.prefill_dtype not in (dtypes := get_args(PrefillDtype)):
             raise MonolaneError(f"prefill_dtype must be {' or '.join(dtypes)}, not {self.prefill_dtype!r}")
+        if self.table_memory not in (places := get_args(TableMemory)):
+            raise MonolaneError(f"table_memory must be one of {', '.join(places)}, not {self.table_memory!r}")
         length, size = self.max_model_len, self.kv_cache_gb
         if length is not None and (type(length) is not int or length < 2):
             raise MonolaneError(f"max_model_len must be an integer of at least 2, not {length!r}")

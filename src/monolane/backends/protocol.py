@@ -42,7 +42,10 @@ class BackendInfo:
         return self.capacity.max_positions
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.device_name}" + (f" ({self.note})" if self.note else "")
+        table_gb = self.ranks * self.capacity.offloadable_bytes / 1e9
+        place = "in host memory" if self.capacity.offloaded else "on the GPU"
+        table = f", with its lookup table of {table_gb:.3g} GB {place}" if table_gb else ""
+        return f"{self.name} on {self.device_name}{table}" + (f" ({self.note})" if self.note else "")
 
 
 class Backend(ABC):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from monolane.backends.capacity import plan_capacity
+from monolane.backends.offload import OffloadableMemory
 from monolane.backends.options import BackendOptions
 from monolane.backends.protocol import Backend, BackendInfo
 from monolane.checkpoint.source import TensorSource
@@ -49,6 +50,7 @@ class TorchBackend(Backend):
         self.device = default_device()
         self.dtype = dtype
         capacity = plan_capacity(model, dtype, options, self.device, len(shards) * self._weight_bytes(model), peers)
+        self._offloadable = OffloadableMemory(model, shards, dtype, self.device, capacity.offloaded)
         weights = load_weights(model, shards, source, self._allocate, dtype, self.device, progress)
         self._set_network(model, weights, capacity, peers, options.max_batch)
         self.info = BackendInfo(
@@ -69,6 +71,7 @@ class TorchBackend(Backend):
             stage.identity(role): parameter
             for stage in model.stages
             for role, parameter in stage.block.parameters().items()
+            if not parameter.offloadable
         }
         return sum(
             self._packed_bytes(key, each) or each.values * (each.dtype or self.dtype).itemsize
@@ -83,6 +86,8 @@ class TorchBackend(Backend):
         return -(-parameter.rows // TILE_ROWS) * TILE_ROWS * format.row_bytes(parameter.columns)
 
     def _allocate(self, shard: int, identity: Identity, parameter: Parameter) -> Matrix | Tensor:
+        if parameter.offloadable:
+            return self._offloadable.allocate(shard, identity, parameter)
         if parameter.columns is None:
             return torch.zeros(parameter.rows, dtype=parameter.dtype or self.dtype, device=self.device)
         if size_bytes := self._packed_bytes(identity, parameter):

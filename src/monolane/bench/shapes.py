@@ -104,6 +104,23 @@ _QWEN_27B = {
 }
 
 
+# Qwen3.6-35B-A3B's sizes, with those that other engines' kernels for this model have built in. The table's rows follow
+# from its published size. The layer that has it, the vocabulary and RoPE's base are Qwen3.8-Flash-Next's.
+_QWEN4_35B = _hybrid("qwen4_moe_text", 40, 248_320, 256, 8, theta=1e7) | {
+    "eos_token_id": 248_044,
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 256,
+    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128},
+    **{"indexer_budget": 2048, "indexer_compress_ratio": 4},
+    **{"ple_layer_ids": [2], "ple_embed_dim": 2048, "ngram_vocab_size_base": 10_000_000},
+    **_MTP,
+}
+# Its FP8 release quantises the routed experts and the table, and nothing else.
+_ROUTED_FP8 = _BLOCK_FP8["quantization_config"] | {
+    "modules_to_not_convert": ["linear_attn", "self_attn", "shared_expert", "key_proj", "value_proj"]
+}
+
+
 def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
     return _shape("gpt_oss", 2880, 2880, layers, 64, 8, 64, 201_088, 131_072, False, **_YARN) | {
         "num_local_experts": experts,
@@ -165,6 +182,8 @@ SHAPES = {
     "Qwen3-Coder-Next-FP8": _hybrid("qwen3_next", 48, 151_936, 512, 10, theta=5e6) | _BLOCK_FP8,
     "Qwen3.8-27B": _QWEN_27B,
     "Qwen3.6-35B-A3B": _hybrid("qwen3_5_moe_text", 40, 248_320, 256, 8, theta=1e7) | _MTP,
+    "Qwen4-35B-A3B": _QWEN4_35B,
+    "Qwen4-35B-A3B-FP8": _QWEN4_35B | {"quantization_config": _ROUTED_FP8},
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
     "GLM-4.7-Flash": _GLM,
@@ -210,6 +229,9 @@ def shape_folder(model: str, positions: int, max_layers: int | None = None) -> I
                 config[key] = _cut(kinds, max_layers)
         if "first_k_dense_replace" in config:
             config["first_k_dense_replace"] = min(config["first_k_dense_replace"], max_layers // 2)
+        if config.get("ple_layer_ids"):  # one stays, in the second of the layers that may have it
+            linear = [number for number, kind in enumerate(config["layer_types"], 1) if kind == "linear_attention"]
+            config["ple_layer_ids"] = linear[:2][-1:]
     with _folder_of(config) as folder:
         yield folder
 
@@ -261,4 +283,5 @@ def _config_of(model: str) -> dict[str, Any]:
     describe(checkpoint)  # so that a fault is reported in the user's file, and not in our copy of it
     path = checkpoint.folder / "config.json" if checkpoint.folder else Path(model).expanduser()
     settings, _ = find_settings(read_object(path), path)
-    return checkpoint.config.to_dict() | ({"quantization_config": settings} if settings else {})
+    own = {"model_type": checkpoint.config.model_type}  # and not that of the class which read it
+    return checkpoint.config.to_dict() | own | ({"quantization_config": settings} if settings else {})

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from monolane import fused
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, input_norm
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope, rotate
 from monolane.fused import paged_attention
@@ -44,12 +44,13 @@ class Attention(Block):
     gated: bool = False  # gates follow the values in `qkv`, and the result is multiplied by their sigmoid
     fp8_cache: bool = False
     cache_scales: bool = False  # each KV head's keys, and its values, are divided by a scale before they are rounded
+    normed: bool = True  # see `input_norm`
 
     def parameters(self) -> dict[str, Parameter]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q": queries, "k": keys, "v": keys} | ({"gate": queries} if self.gated else {})
         parameters = {
-            "norm": Parameter({"norm": self.hidden}),
+            **input_norm(self.hidden, self.normed),
             "qkv": Parameter(parts, self.hidden),
             "out": Parameter({"out": self.hidden}, queries, tiling="residual"),
         }
@@ -74,7 +75,7 @@ class Attention(Block):
             return super().with_fp8_cache(scaled=scaled)
         return replace(self, fp8_cache=True, cache_scales=scaled)
 
-    def ropes(self) -> tuple[Rope]:
+    def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
 
     def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
@@ -135,7 +136,7 @@ class Attention(Block):
         self, weights: Weights, residual: Residual, batch: Batch, cache: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """Stores the batch's keys and values. Returns its queries as [tokens, heads, head_dim], and any gates."""
-        x = residual.normalized(weights.vectors["norm"], self.eps)
+        x = residual.normalized(weights.vectors.get("norm"), self.eps)
         qkv = weights.matrices["qkv"].multiply(x, weights.vectors.get("qkv_bias"))
         width = (self.heads + 2 * self.kv_heads) * self.head_dim
         return self._rotate_and_store(weights, qkv[:, :width], batch, cache), qkv[:, width:] if self.gated else None

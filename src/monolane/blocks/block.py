@@ -64,6 +64,11 @@ class Layout(Protocol):
         """One of its `side_memories`, as a `MemorySpec`."""
 
 
+def input_norm(hidden: int, normed: bool) -> dict[str, Parameter]:
+    """The gains of the norm through which a block reads the residual, unless the block before has done that."""
+    return {"norm": Parameter({"norm": hidden})} if normed else {}
+
+
 class Block(ABC):
     """A frozen dataclass that reads the residual and adds to it.
 

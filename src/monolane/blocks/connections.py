@@ -111,5 +111,5 @@ class GatedConnection(Connection):
         normed = rms_norm(streams, (self.hidden,), eps=self.eps).flatten(1).mul_(gains).to(gains.dtype)
         inner = weights.matrices["down"].multiply(normed).div_(STREAMS)
         gates = weights.matrices["up"].multiply(silu(inner[:, : self.rank])).sigmoid_()
-        x = gates.mul_(normed).unflatten(1, (STREAMS, -1)).mean(dim=1, dtype=torch.float32)
+        x = gates.mul_(normed).unflatten(1, (STREAMS, -1)).mean(dim=1)
         return Residual(x, Streams(streams, inner[:, self.rank :].float().sigmoid_().mul_(2) if self.writes else None))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from monolane import fused
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, input_norm
 from monolane.blocks.residual import Residual
 from monolane.memory.kinds import SEGMENT_TOKENS, Recurrent, States
 from monolane.weights.cuts import Cut, Cuts, Partition
@@ -33,6 +33,7 @@ class DeltaNet(Block):
     taps: int  # of the causal convolution over each channel
     eps: float
     sigmoid_gate: bool = False  # on the output, in place of SiLU
+    normed: bool = True  # see `input_norm`
 
     @property
     def channels(self) -> int:
@@ -42,7 +43,7 @@ class DeltaNet(Block):
     def parameters(self) -> dict[str, Parameter]:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         return {
-            "norm": Parameter({"norm": self.hidden}),
+            **input_norm(self.hidden, self.normed),
             "qkvz": Parameter({"q": keys, "k": keys, "v": values, "z": values}, self.hidden),
             "ba": Parameter({"b": self.value_heads, "a": self.value_heads}, self.hidden),
             "conv": Parameter({"conv": self.channels * self.taps}),  # [channel, tap], the oldest first
@@ -88,7 +89,7 @@ class DeltaNet(Block):
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         vectors = weights.vectors
-        x = residual.normalized(vectors["norm"], self.eps)
+        x = residual.normalized(vectors.get("norm"), self.eps)
         qkvz, ba = weights.matrices["qkvz"].multiply(x), weights.matrices["ba"].multiply(x)
         if self.replayable(weights):
             gated = self._fused(vectors, qkvz, ba, batch.states, memory)
@@ -98,7 +99,7 @@ class DeltaNet(Block):
         return weights.matrices["out"].multiply(gated)
 
     def replayable(self, weights: Weights) -> bool:
-        return fused.takes(weights.vectors["norm"])
+        return fused.takes(weights.vectors["out_norm"])
 
     def _fused(self, vectors: dict[str, Tensor], qkvz: Tensor, ba: Tensor, states: States, layer: Tensor) -> Tensor:
         history = layer[:, -self.channels * HISTORY :].unflatten(1, (self.channels, HISTORY))

@@ -87,11 +87,9 @@ class DraftAttention(Attention):
 
     autoregressive: bool = False  # it drafts one row at a time, and a position's row is made from the next token
     causal: bool = True  # otherwise the rows of a draft also see those after them
-    normed: bool = True  # otherwise a `ConvIn` has normalised the input of a draft
 
     def parameters(self) -> dict[str, Parameter]:
-        parameters = {role: each for role, each in super().parameters().items() if self.normed or role != "norm"}
-        return parameters | {"context_norm": Parameter({"context_norm": self.hidden})}
+        return super().parameters() | {"context_norm": Parameter({"context_norm": self.hidden})}
 
     def memory(self) -> Paged:
         return replace(super().memory(), drafter=True, lookahead=int(self.autoregressive))

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, input_norm
 from monolane.blocks.residual import Residual
 from monolane.peers import Peers
 from monolane.weights.cuts import Cut, Cuts, Partition
@@ -55,10 +55,11 @@ class Head(_Table):
     # What each shard scores its slice of the vocabulary from. None: its own residual, normalised. "sum": the sum of all
     # residuals, normalised. "mean": the mean of all residuals, each normalised with its own gains.
     merge: Merge | None = None
+    normed: bool = True  # see `input_norm`
 
     def parameters(self) -> dict[str, Parameter]:
         table = Parameter({"table": self.vocab}, self.hidden, tiling="full")
-        return {"norm": Parameter({"norm": self.hidden}), "table": table}
+        return {**input_norm(self.hidden, self.normed), "table": table}
 
     def phases(self, position: int) -> list[Phase]:
         return [Phase(("table",), urgent=True)]
@@ -71,7 +72,7 @@ class Head(_Table):
 
     def forward(self, weights: Weights, residual: Residual, *_: object) -> Tensor:
         """This shard's logits, which end the model and join no residual."""
-        return weights.matrices["table"].multiply(residual.normalized(weights.vectors["norm"], self.eps))
+        return weights.matrices["table"].multiply(residual.normalized(weights.vectors.get("norm"), self.eps))
 
     def logits(self, weights: Sequence[Weights], residual: Tensor, peers: Peers) -> Tensor:
         """Those of all shards, from [tokens, hidden] or, with lanes, [tokens, local lane, hidden]."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad, silu
 
 from monolane import fused
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, input_norm
 from monolane.blocks.mlp import GATE_ROWS, Mlp, gated_cuts
 from monolane.blocks.residual import Residual
 from monolane.blocks.router import Router
@@ -41,6 +41,7 @@ class Experts(Block):
     bias: bool = False
     gate: Gate = field(default_factory=Gate)
     shared: SharedExpert | None = None
+    normed: bool = True  # see `input_norm`
 
     @property
     def apart_width(self) -> int | None:
@@ -68,7 +69,7 @@ class Experts(Block):
         widths, hiddens, read = self.held * self.width, self.held * self.hidden, (self.taken, self.held)
         logits = self.router.count + self._gates_shared
         parameters = {
-            "norm": Parameter({"norm": self.hidden}),
+            **input_norm(self.hidden, self.normed),
             "router": Parameter({"router": logits}, self.hidden),
             **self.router.parameters(),
             "gate_up": Parameter({"gate": widths, "up": widths}, self.hidden, GATE_ROWS, read, "full"),
@@ -116,7 +117,7 @@ class Experts(Block):
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         """No shape depends on the routing, so the host never waits for it."""
-        x = residual.normalized(weights.vectors["norm"], self.eps)
+        x = residual.normalized(weights.vectors.get("norm"), self.eps)
         routed = self._in_place(weights, x, batch) if self.replayable(weights) else self._sorted(weights, x, batch)
         if not self.apart_width:
             return routed

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from monolane import fused
-from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase, input_norm
 from monolane.blocks.residual import Residual
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.parameters import Parameter, Weights
@@ -23,16 +23,14 @@ class Mlp(Block):
     width: int
     eps: float
     bias: bool = False
-    normed: bool = True  # otherwise a drafter's `ConvIn` has normalised its input
+    normed: bool = True  # see `input_norm`
 
     def parameters(self) -> dict[str, Parameter]:
         parameters = {
-            "norm": Parameter({"norm": self.hidden}),
+            **input_norm(self.hidden, self.normed),
             "gate_up": Parameter({"gate": self.width, "up": self.width}, self.hidden, GATE_ROWS, tiling="full"),
             "down": Parameter({"down": self.hidden}, self.width, tiling="residual"),
         }
-        if not self.normed:
-            del parameters["norm"]
         if self.bias:
             parameters["gate_up_bias"] = Parameter({"gate_bias": self.width, "up_bias": self.width}, None, GATE_ROWS)
             parameters["down_bias"] = Parameter({"down_bias": self.hidden})
@@ -49,7 +47,7 @@ class Mlp(Block):
         return {"gate_up": layout.projection("gate_up", self.eps), "down": layout.projection("down")}
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
-        x = residual.normalized(weights.vectors["norm"], self.eps)
+        x = residual.normalized(weights.vectors.get("norm"), self.eps)
         gate_up, bias = weights.matrices["gate_up"], weights.vectors.get("gate_up_bias")
         if (gated := gate_up.multiply_gated(x, bias)) is None:
             gated = _gate(gate_up.multiply(x, bias))

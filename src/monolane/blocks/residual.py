@@ -56,6 +56,15 @@ class Residual:
             return values
         return torch.addcmul(values, streams.write[:, :, None], self._output[:, None])
 
+    def join(self, count: int) -> None:
+        """Joins the last block's output to the streams now. The next one's is then left `unjoined`."""
+        self._streams, self._output = Streams(self.streams(count)), None
+
+    @property
+    def unjoined(self) -> Tensor:
+        assert self._output is not None, "the last block has left its output for this one"
+        return self._output
+
     def total(self) -> Tensor:
         if self._update is not None:
             self._values += self._update
@@ -66,7 +75,10 @@ class Residual:
         """For a block that has no norm."""
         return self.total().to(dtype)
 
-    def normalized(self, gain: Tensor, eps: float) -> Tensor:
+    def normalized(self, gain: Tensor | None, eps: float) -> Tensor:
+        """A block without a norm follows a connection that has normalised and rounded its input."""
+        if gain is None:
+            return self._values
         if not fused.takes(gain):
             return rms_norm(self.total(), gain, eps)
         update, self._update = self._update, None

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
+from monolane.check import qwen4
 from monolane.check.fp8_cache import RoundingCache, rounding_of
 from monolane.check.routing import RouterHook, reroute
 from monolane.checkpoint.folder import Checkpoint
@@ -25,7 +26,7 @@ from monolane.weights.quantize import in_format
 
 _ROUTER_BUFFERS = ("e_score_correction_bias", EXPERT_TABLE)  # weights that transformers does not hold as parameters
 # By the name of a class in transformers: what makes such an indexer give a hook its `Ranking`, and take the answer.
-_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = {}
+_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = dict.fromkeys(qwen4.INDEXERS, qwen4.hook_indexer)
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
 _SINK_PIECES = 8  # SDPA knows no sinks, so their pieces are smaller: every head's scores are held, several times
@@ -47,6 +48,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     model = empty_model(checkpoint, dtype, device)
     for name, module in model.named_modules():
         fill(module, name, checkpoint, device)
+        if isinstance(module, qwen4.StoredRows):
+            module.hold()
     return model
 
 
@@ -111,7 +114,8 @@ def _streaming_model(
     """A weight is on the device only while its module runs, so a model of any depth fits beside the engine."""
     AttentionInterface.register(_IN_PIECES, _attend_in_pieces)
     AttentionMaskInterface.register(_IN_PIECES, lambda mask_function, **_: mask_function)
-    model = empty_model(checkpoint, dtype, device, attn_implementation=_IN_PIECES, experts_implementation="eager")
+    attention = "sdpa" if hasattr(checkpoint.config, "indexer_budget") else _IN_PIECES  # such a model makes whole masks
+    model = empty_model(checkpoint, dtype, device, attn_implementation=attention, experts_implementation="eager")
     if on_routing:
         hook_routers(model, on_routing)
     for name, module in model.named_modules():
@@ -131,6 +135,8 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, **implementations)
     # RoPE's frequencies are worked out and not loaded, and they stay in FP32 whatever the weights' type.
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    if config.model_type.startswith("qwen4"):
+        qwen4.complete(model, checkpoint, device)
     return model.eval()
 
 

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from monolane.checkpoint.lane_config import LANEFORMER, lane_config
 from monolane.checkpoint.methods import CONFIG_KEYS
+from monolane.checkpoint.older_transformers import readable
 from monolane.errors import MonolaneError, one_line
 
 # Refused before their configs are read, which would otherwise fail over some detail and hide the cause.
@@ -31,16 +32,21 @@ def parse_config(settings: dict[str, Any], path: Path) -> PreTrainedConfig:
         return parse_config(settings | {"model_type": "deepseek_v3"}, path)
     if model_type == LANEFORMER:
         return lane_config(settings, path)
-    if model_type not in CONFIG_MAPPING:
+    settings = readable(settings)
+    if settings["model_type"] not in CONFIG_MAPPING:
         raise MonolaneError(f"unknown architecture {model_type!r} in {path} (a checkpoint's own code is never run)")
     # Transformers only ever gets dequantised weights from us, so its config describes the plain model.
     settings = _unquantised(settings)
     if isinstance(settings.get("text_config"), dict):
         settings["text_config"] = _unquantised(settings["text_config"])
     try:
-        return CONFIG_MAPPING[model_type](**settings)
+        config: PreTrainedConfig = CONFIG_MAPPING[settings["model_type"]](**settings)
     except Exception as error:  # transformers checks the fields, and raises errors of many kinds
         raise MonolaneError(f"{path} is not a valid {model_type} config: {one_line(error)}") from error
+    if settings["model_type"] != model_type:  # it was read as another, and keeps its own name
+        config.get_text_config().update({"model_type": f"{model_type}_text"})
+        config.update({"model_type": model_type})
+    return config
 
 
 def _kimi_text(settings: Mapping[str, Any], names: list[str], path: Path) -> dict[str, Any]:
@@ -58,6 +64,11 @@ def _kimi_text(settings: Mapping[str, Any], names: list[str], path: Path) -> dic
 
 def _unquantised(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in CONFIG_KEYS}
+
+
+def has_text_part(config: PreTrainedConfig) -> bool:
+    """Whether it describes a language model of its own family, beside a vision tower."""
+    return getattr(getattr(config, "text_config", None), "model_type", None) == f"{config.model_type}_text"
 
 
 def text_config(whole: PreTrainedConfig, settings: Mapping[str, Any]) -> PreTrainedConfig:

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.source import EXPERT_TABLE, Band, row_slices
+from monolane.checkpoint.source import EXPERT_TABLE, OFFLOADABLE, Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES
 
@@ -23,6 +23,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _INTEGERS = {"I64": torch.int64, "I32": torch.int32}
+_CODES = {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8}
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -107,7 +108,8 @@ class TensorFiles:
         return self._entry(name).shape
 
     def check(self, name: str, shape: tuple[int, ...], types: Collection[str] = ()) -> None:
-        entry, types = self._entry(name), types or (_INTEGERS if name.endswith(EXPERT_TABLE) else _DTYPES)
+        usual = _INTEGERS if name.endswith(EXPERT_TABLE) else _DTYPES | _CODES if OFFLOADABLE in name else _DTYPES
+        entry, types = self._entry(name), types or usual
         if entry.dtype not in types:
             raise MonolaneError(
                 f"tensor {name} is stored as {entry.dtype}, but the config implies {' or '.join(types)}"
@@ -120,7 +122,7 @@ class TensorFiles:
     ) -> Iterator[torch.Tensor]:
         self.check(name, shape)
         entry = self._entries[name]
-        step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * (_DTYPES | _INTEGERS)[entry.dtype].itemsize))
+        step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * (_DTYPES | _INTEGERS | _CODES)[entry.dtype].itemsize))
         tensor = self._open(entry.path).get_slice(name)
         for rows in row_slices(shape[0], step, band):
             yield tensor[rows].to(device)

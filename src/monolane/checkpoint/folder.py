@@ -1,6 +1,6 @@
 """A checkpoint as it was published: its config, its generation defaults and its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os.path import lexists
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from monolane.checkpoint.balance import BalancedTensors
 from monolane.checkpoint.cache_scales import CacheScales, stored_scales
-from monolane.checkpoint.config import eos_ids_in, expert_count_key, parse_config, text_config
+from monolane.checkpoint.config import eos_ids_in, expert_count_key, has_text_part, parse_config, text_config
 from monolane.checkpoint.files import TensorFiles, weight_files, weight_map
 from monolane.checkpoint.hub import Snapshot, fetch_weights, list_tensors
 from monolane.checkpoint.jsonfile import read_object
@@ -20,7 +20,8 @@ from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
 from monolane.checkpoint.location import locate_checkpoint, locate_tokenizer
 from monolane.checkpoint.methods import read_schemes
-from monolane.checkpoint.mtp import HYBRID, MtpModules, mtp_modules
+from monolane.checkpoint.mtp import MtpModules, mtp_modules
+from monolane.checkpoint.offloadable import StoredTable, expected_table, find_table
 from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles, blank_biases
 from monolane.checkpoint.random import RandomTensors
@@ -32,13 +33,13 @@ from monolane.progress import Progress, silent
 from monolane.weights.formats import MXFP4, Format, Kind
 
 # Small, and all of them gates: a coarser router would choose other experts, and a coarser decay would add up.
-_NEVER_QUANTISED = tuple(
-    f".{module}.weight"
-    for module in ("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
+_GATES = (
+    *("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a"),
+    *("index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
 )
+_NEVER_QUANTISED = tuple(f".{module}.weight" for module in _GATES)
 _ABSORBED = ".kv_b_proj.weight"  # latent attention multiplies by a part of it transposed, across any groups of columns
-_NESTED = ("qwen3_5", "qwen3_5_moe")  # the language model is one part of these, beside a vision tower
-# How the names of its tensors may then start, as transformers has them and as Kimi does; and the head's name with each.
+# Beside a vision tower, how the names of the tensors may start, in transformers and in Kimi; and the head's name.
 _BODIES = {"model.language_model.": "lm_head.weight", "language_model.model.": "language_model.lm_head.weight"}
 _MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and the others'
 
@@ -79,7 +80,7 @@ class Checkpoint:
         generation = override_generation(generation, source.generation_overrides)
         eos_ids = eos_ids_in(settings, config_path) | eos_ids_in(generation, generation_path)
         config = parse_config(settings, config_path)
-        if config.model_type in _NESTED:
+        if has_text_part(config):
             config = text_config(config, settings)
             eos_ids |= eos_ids_in(config.to_dict(), config_path)
         elif settings["model_type"] == "kimi_k25":
@@ -165,6 +166,18 @@ class Checkpoint:
         bf16_scales = scheme.packing == "weight_packed" and self.stored_dtype == torch.bfloat16
         return scheme.format(shape[1], bf16_scales=bf16_scales)
 
+    def offloadable_table(self, module: str, rows: int, columns: int) -> StoredTable:
+        if self._stored:
+            return find_table(self._stored[0], module, rows, columns)
+        return expected_table(self.schemes, getattr(self.config, "ple_embedding_dtype", None), module, rows, columns)
+
+    def integers(self, name: str, otherwise: Sequence[int]) -> tuple[int, ...]:
+        """A short list that follows from the config, unless the files have it too."""
+        if not self._stored or name not in (files := self._stored[0]).names:
+            return tuple(otherwise)
+        files.check(name, (len(otherwise),), ("I64", "I32"))
+        return tuple(files.read(name, (), torch.device("cpu")).tolist())
+
     @cached_property
     def has_cache_scales(self) -> bool:
         """Whether the files have scales for an FP8 KV cache, and the cache is one."""
@@ -199,8 +212,9 @@ class Checkpoint:
     @cached_property
     def body(self) -> str:
         """How the names of the tensors start, the head's aside. A text part saved alone may keep its nested names."""
-        files = self.files if self.config.model_type.startswith((*_NESTED, "deepseek_v3")) else None
-        return next((body for body in _BODIES if files and f"{body}norm.weight" in files.names), "model.")
+        files = self.files if self.config.model_type.endswith(("_text", "deepseek_v3")) else None
+        names = files.names if files else ()
+        return next((body for body in _BODIES if any(name.startswith(body) for name in names)), "model.")
 
     @property
     def tables(self) -> tuple[str, str]:
@@ -214,7 +228,7 @@ class Checkpoint:
             return RandomTensors(
                 self.stored_dtype,
                 format_of=self._expected_format,
-                less_one=self.config.model_type in HYBRID,
+                less_one=hasattr(self.config, "linear_num_value_heads"),
                 experts=getattr(self.config, expert_count_key(self.config), 0),
             )
         source: TensorSource = self.files

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monolane.checkpoint.files import TensorFiles
 from monolane.checkpoint.schemes import Scheme, Schemes
-from monolane.checkpoint.source import Band, row_slices
+from monolane.checkpoint.source import OFFLOADABLE, Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import (
     MXFP4_NAN,
@@ -86,7 +86,7 @@ class QuantizedFiles:
         for name in files.names:
             module, _, role = name.rpartition(".")
             in_bytes = role == "weight" and any(files.type_of(name) in types for types in _CODE_TYPES.values())
-            if in_bytes or role in ("qweight", "weight_packed"):
+            if (in_bytes or role in ("qweight", "weight_packed")) and OFFLOADABLE not in name:
                 self._add(module, role)
         self.names |= self._matrices.keys()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from monolane.checkpoint.source import EXPERT_TABLE, STACK, Band
+from monolane.checkpoint.source import EXPERT_TABLE, OFFLOADABLE, RANDOM_CODES, STACK, Band
 from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes, symmetric_int4_codes
 from monolane.weights.formats import MXFP4, MXFP4_BLOCK, SYMMETRIC_INT4, Format
 
@@ -28,7 +28,9 @@ _SELECTION_BIASES = (".gate.e_score_correction_bias", ".ffn.gate.bias")
 _SELECTION_BIAS = (20.0, 0.05)  # large and close together, as trained ones are
 _SINKS = (5.0, 2.0)  # near the highest scores, so that a sink takes a good share
 _DECAYS = {"A_log": (-1.5, 1.0), "dt_bias": (-2.0, 0.5)}  # a head remembers for some 5 to 100 tokens
-_NORM = re.compile(r"norm(_embedding|_hidden)?\.weight$")  # the two longer names are an MTP head's
+_NORM = re.compile(r"norm(_[a-z]+)?\.weight$")
+_STREAM_GATES = ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight")
+_STREAM_GATE_GAIN = 3.0  # or all of a connection's gates would be half open
 # A drafter's. The convolutions keep a row's size, and the selector and the Markov head move a logit by about one.
 _DRAFTER_DISTRIBUTIONS = {
     "base_kernel": (0.6, 0.3),
@@ -61,7 +63,8 @@ class RandomTensors:
         """Rows outside the band are drawn too, so that a row's values do not depend on it."""
         first = 0
         for slab in self._draw(name, shape, device):
-            part = slab if band is None else slab[band.holds(first, first + len(slab), device)]
+            whole = band is None or band.stop - band.start == band.height
+            part = slab if band is None or whole else slab[band.holds(first, first + len(slab), device)]
             first += len(slab)
             if len(part):
                 yield part
@@ -71,6 +74,11 @@ class RandomTensors:
         generator = torch.Generator(device).manual_seed(int.from_bytes(digest, "little"))
         if name.endswith(EXPERT_TABLE):
             yield torch.rand((shape[0], self.experts), device=device, generator=generator).topk(shape[1]).indices
+            return
+        if name.endswith(RANDOM_CODES):
+            step = SLAB_BYTES // shape[1]
+            for first in range(0, shape[0], step):
+                yield _bytes(0, 255, (min(step, shape[0] - first), shape[1]), generator)
             return
         if name.endswith(_SELECTION_BIASES):
             yield torch.empty(shape, dtype=torch.float32, device=device).normal_(*_SELECTION_BIAS, generator=generator)
@@ -120,6 +128,10 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
             return distribution
     if module == "kernel_projection":
         gain = _DYNAMIC_KERNEL_GAIN
+    if module in _STREAM_GATES:
+        gain = _STREAM_GATE_GAIN
+    if OFFLOADABLE in name:
+        return (1.0, _GAIN_DEVIATION) if name.endswith("_scale") else (0.0, 1.0)
     if name.endswith(".sinks"):
         return _SINKS
     if module == "linear_attn":
@@ -132,7 +144,7 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         return 0.0, gain * _BIAS_DEVIATION
     if module in ("embed_tokens", "tok_embeddings", "lm_head"):
         return 0.0, 1.0
-    if module == "norm" and (".layers." not in name or ".shared_head." in name):
+    if module in ("norm", "hc_norm") and (".layers." not in name or ".shared_head." in name):
         # The last norm scales the logits. Its gains have both signs, or a tied head would only repeat its input.
         return 0.0, _LOGIT_DEVIATION / math.sqrt(shape[-1])
     if len(shape) == 1 or module.endswith("norm"):

@@ -45,11 +45,11 @@ class Schemes:
         """How a quantised module is stored. Its name counts first, then a parent's, then a pattern."""
         return self._named(module) or self.targets.get(LINEAR)
 
-    def expected(self, module: str) -> Scheme | None:
+    def expected(self, module: str, *, by_name: bool = False) -> Scheme | None:
         """As far as the config alone tells. Loading goes by the stored tensors, since a skip list may be incomplete."""
         if self.skips(module):
             return None
-        if module == "lm_head":  # publishers nearly always leave it alone, and name it if they do not
+        if by_name or module == "lm_head":  # publishers nearly always leave it alone, and name it if they do not
             return self._named(module)
         return self.of(module) if ".layers." in f".{module}" else None
 

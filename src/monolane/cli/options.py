@@ -88,6 +88,7 @@ class EngineFlags:
         str | None, _engine("balanced, interactivity, or throughput: batch more than 8 requests in PyTorch.")
     ] = None
     prefill_dtype: Annotated[str | None, _engine("auto, or fp8: FP8 activations on FP8 weights in prefill.")] = None
+    table_memory: Annotated[str | None, _engine("auto, gpu or host: where a model's n-gram table goes.")] = None
 
     def options(self, **defaults: Any) -> "BackendOptions":
         """A flag that is unset takes the command's default, or else the library's."""

@@ -113,6 +113,8 @@ class Pool(ctypes.Structure):
 class Launch(ctypes.Structure):
     _fields_ = (
         ("weights", c_void_p),
+        ("offloadable", c_void_p),
+        ("offloadable_bytes", c_uint64),
         ("pools", Pool * MAX_POOLS),
         ("ropes", c_void_p * MAX_ROPES),
         ("mail", c_void_p),

@@ -53,7 +53,10 @@ class Kernel:
         peers: Peers,
         progress: Progress = silent,
         policy: DraftPolicy | None = None,
+        offloadable: Tensor | None = None,
     ) -> None:
+        """`offloadable` is uint8 [local shard, byte]: the memory of such parameters."""
+        self._offloadable = offloadable
         self.launches = 0
         self.launcher = machine.load(source, plan.grid, progress)
         self._machine = machine
@@ -97,6 +100,11 @@ class Kernel:
         """`weights` is the one allocation that holds the network's."""
         arguments, uploads = self.next_arguments(), _Uploads(network.device)
         arguments.weights = weights.data_ptr()
+        if self._offloadable is not None:
+            arguments.offloadable, arguments.offloadable_bytes = (
+                self._offloadable.data_ptr(),
+                self._offloadable.shape[1],
+            )
         for index, (kind, pool) in enumerate(network.pools.items()):
             journals = self._journals[kind].data_ptr() if kind in self._journals else None
             arguments.pools[index] = abi.Pool(pool.data_ptr(), pool.stride(0) * pool.itemsize, journals)

@@ -18,7 +18,9 @@ _ALIGN_BYTES = 128
 
 @dataclass(frozen=True)
 class Placement:
-    offset_bytes: int  # from the start of the stage; negative for a table that an earlier stage holds
+    # From the start of the stage, and so negative for a table that an earlier stage holds. For an offloadable
+    # parameter, from the start of those.
+    offset_bytes: int
     tile_rows: int
 
 
@@ -55,10 +57,13 @@ class Plan:
         """All weights lie in one allocation, in the order of the stages, so that a layer's address is a sum."""
         plans = []
         addresses: dict[Identity, int] = {}
-        end = 0
+        offloadable, end = self.model.offloadable_places(self.dtype)[0], 0
         for stage in self.model.all_stages:
             start, placements = end, {}
             for role, parameter in stage.block.parameters().items():
+                if parameter.offloadable:
+                    placements[role] = Placement(offloadable[stage.identity(role)], 1)
+                    continue
                 packed = stage.formats.get(role)
                 if parameter.tiling == "full" or parameter.columns is None or (packed and packed.needs_full_tiles):
                     tile_rows = TILE_ROWS

@@ -16,6 +16,7 @@ from monolane.backends.options import (
     PrefillDtype,
     Quantization,
     Speculation,
+    TableMemory,
 )
 from monolane.checkpoint.options import CheckpointOptions
 from monolane.errors import MonolaneError, RequestError
@@ -63,6 +64,7 @@ class LLM:
         tensor_parallel_size: int = 1,
         performance_mode: PerformanceMode = "balanced",
         prefill_dtype: PrefillDtype = "auto",
+        table_memory: TableMemory = "auto",
         prefix_cache: bool = True,
         enable_prefix_caching: bool = True,  # vLLM's name: either turns the cache off
         revision: str | None = None,
@@ -92,6 +94,7 @@ class LLM:
             tensor_parallel_size=tensor_parallel_size,
             performance_mode=performance_mode,
             prefill_dtype=prefill_dtype,
+            table_memory=table_memory,
         )
         source = CheckpointOptions(
             revision=revision,

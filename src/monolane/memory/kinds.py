@@ -55,7 +55,7 @@ class Paged:
         if self.stride > 1:
             return max(_STRIDED_PAGE_TOKENS, self.stride * self.block_entries)
         fitting = min(_COPY_VALUES * self._packing // (len(self.parts) * self.head_dim), _MAX_PAGE_TOKENS)
-        return max(1 << (fitting.bit_length() - 1), BLOCK_TOKENS)
+        return 1 << (max(fitting, BLOCK_TOKENS).bit_length() - 1)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,6 +137,23 @@ class Spans:
     @property
     def counts(self) -> list[int]:
         return [span.end - span.start for span in self.each]
+
+    @cached_property
+    def first_pages(self) -> Tensor:
+        """[token]: where its chunk's pages start. Like the next two, it reads only the tables, and so suits a graph."""
+        first_rows, counts, _, starts = self.table.unbind(1)
+        rows = torch.arange(len(self.places), device=self.places.device)[:, None]
+        return (((rows >= first_rows) & (rows < first_rows + counts)) * starts).sum(dim=1)
+
+    def places_before(self, positions: Tensor, age: int, page_tokens: int) -> Tensor:
+        """As `places`, for the position so far before each token's, or else for position 0."""
+        earlier = (positions - age).clamp_(min=0)
+        return self.pages[self.first_pages + earlier // page_tokens] * page_tokens + earlier % page_tokens
+
+    def scatter(self, entries: Tensor, positions: Tensor, rows: Tensor) -> None:
+        """Writes each token's row to its place in `entries`. Padding repeats the first token's."""
+        tokens = torch.arange(len(rows), device=rows.device).masked_fill_(positions < 0, 0)
+        entries[self.places[tokens]] = rows[tokens]
 
 
 @dataclass(frozen=True)

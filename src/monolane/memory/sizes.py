@@ -41,6 +41,8 @@ class Capacity:
     page_count: int  # the cache's size, in pages of `page_tokens`
     tables: tuple[TableShape, ...]
     state_slots: int = 0  # none for a model without recurrent state, else at least two
+    offloadable_bytes: int = 0  # of each process's parameters that may stay in host memory,
+    offloaded: bool = False  # and whether they do
 
     @property
     def page_tokens(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
-from monolane.models import deepseek, gpt_oss, laneformer, llama, qwen
+from monolane.models import deepseek, gpt_oss, laneformer, llama, qwen, qwen4
 from monolane.models.model import Model, Stage
 from monolane.weights.formats import Format, common_format
 
@@ -24,6 +24,9 @@ _FAMILIES = {
     "qwen3_5_moe": qwen.qwen3_5_moe,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen.qwen3_next,
+    "qwen4": qwen4.dense,
+    "qwen4_exp": qwen4.with_experts,
+    "qwen4_moe": qwen4.with_experts,
 }
 
 
@@ -62,7 +65,7 @@ def with_formats(stage: Stage, format_of: Callable[[str, tuple[int, ...]], Forma
     """Tensors that run as one matrix, as q, k and v do, are held in a format that has room for all of theirs."""
     formats, layouts = {}, dict(stage.layouts)
     for role, parameter in stage.block.parameters().items():
-        if parameter.columns is None:
+        if parameter.columns is None or parameter.offloadable:
             continue
         tensors = tuple(replace(each, format=format_of(each.name, each.shape)) for each in stage.stored(role))
         if tensors != stage.stored(role):

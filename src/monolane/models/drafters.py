@@ -94,6 +94,8 @@ def with_draft_model(model: Model, checkpoint: Checkpoint, draft: DraftCheckpoin
     """Its tensors then come from a `WithDraftTensors`."""
     if model.lanes:
         raise MonolaneError("a draft_model reads one residual stream, and a Laneformer has one for each lane")
+    if any(stage.block.streams() > 1 for stage in model.stages):
+        raise MonolaneError("a draft_model reads one residual stream, and this model has several")
     draft.check_against(checkpoint)
     hidden, scale = model.head.hidden, float(draft.embedding_scale)
     table = _DRAFTER + EMBEDDING if draft.has_embedding else model.stages[0].names["table"]

@@ -22,24 +22,31 @@ from monolane.models.model import Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
 
 _MAX_STATE_DIM = 128  # of a head's keys and of its values
-_SWITCHES = settings.FOREIGN_SWITCHES | {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
+_SWITCHES = settings.FOREIGN_SWITCHES | {"attn_output_gate": (True,)}
 
 
-def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_key_head: bool) -> Model:
+def hybrid_decoder(
+    checkpoint: Checkpoint,
+    sparse: Callable[[int], bool],
+    *,
+    by_key_head: bool,
+    attention_types: tuple[str, ...] = ("full_attention",),
+) -> Model:
     """`sparse` says whether a layer has experts. With `by_key_head`, DeltaNet's inputs are two tensors, not four."""
     config = checkpoint.config
-    settings.refuse_switches(config, _SWITCHES)
+    gates = ("silu", "swish", "sigmoid") if config.model_type.startswith("qwen4") else ("silu", "swish")
+    settings.refuse_switches(config, _SWITCHES | {"output_gate_type": gates})
     bias = config.attention_bias
     rope, turned = partial_rope_of(config, settings.head_dim(config))
     attention = replace(attention_of(config, rope), qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
     deltanet = _deltanet_of(config, attention.hidden, attention.eps)
-    kinds = settings.layer_kinds(config, ("full_attention", "linear_attention"))
-    if "full_attention" not in kinds:
+    kinds = settings.layer_kinds(config, (*attention_types, "linear_attention"))
+    if set(kinds) == {"linear_attention"}:
         raise MonolaneError("a model in which no layer is full_attention is not supported")
 
     stages = []
     for layer, kind in enumerate(kinds):
-        if kind == "full_attention":
+        if kind in attention_types:
             stages.append(_attention_stage(attention, layer_stage(checkpoint, layer, attention), turned))
         else:
             stages.append(_deltanet_stage(deltanet, f"{checkpoint.body}layers.{layer}.", by_key_head))
@@ -49,7 +56,7 @@ def hybrid_decoder(checkpoint: Checkpoint, sparse: Callable[[int], bool], *, by_
         else:
             stages.append(layer_stage(checkpoint, layer, mlp_of(config)))
     model = with_ends(checkpoint, stages)
-    return replace(model, stages=tuple(map(_with_whole_gains, model.stages)))
+    return replace(model, stages=tuple(map(with_whole_gains, model.stages)))
 
 
 def _deltanet_of(config: PreTrainedConfig, hidden: int, eps: float) -> DeltaNet:
@@ -70,7 +77,7 @@ def _experts_stage(checkpoint: Checkpoint, layer: str, hidden: int, eps: float) 
     config, names = checkpoint.config, usual_names(Experts, layer, router="gate")
     names |= {f"shared_{part}": f"{layer}mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down")}
     names["shared_router"] = f"{layer}mlp.shared_expert_gate.weight"
-    normalised = config.norm_topk_prob if config.model_type == "qwen3_next" else True  # Qwen3.5 has no such switch
+    normalised = config.model_type.startswith("qwen3_5") or config.norm_topk_prob  # Qwen3.5 has no such switch
     router = Router(*settings.experts(config, shared=1), normalised=normalised)
     width = settings.count(config, "moe_intermediate_size", settings.TILE)
     shared_width = settings.count(config, "shared_expert_intermediate_size", settings.TILE)
@@ -126,9 +133,9 @@ def _deltanet_stage(block: DeltaNet, layer: str, by_key_head: bool) -> Stage:
     return Stage(block, names, layouts=layouts)
 
 
-def _with_whole_gains(stage: Stage) -> Stage:
+def with_whole_gains(stage: Stage) -> Stage:
     """Every norm but DeltaNet's own is stored as its gain less one."""
-    roles = [role for role in ("norm", "q_norm", "k_norm") if role in stage.block.parameters()]
+    roles = [role for role in stage.block.parameters() if role.endswith("norm") and role != "out_norm"]
     whole: dict[str, tuple[Stored, ...]] = {
         role: tuple(replace(stored, offset=1.0) for stored in stage.stored(role)) for role in roles
     }

@@ -38,14 +38,15 @@ def load_weights(
     """For each of `shards`, each stage's parameters. They are filled one slab of one tensor at a time."""
     loaded: dict[Identity, dict[int, Matrix | Tensor]] = {}
     weights = [[Weights(shard=shard) for _ in model.all_stages] for shard in shards]
-    with progress("Loading", len(shards) * model.weight_bytes(dtype)) as advance:
+    with progress("Loading", len(shards) * (model.weight_bytes(dtype) + model.offloadable_places(dtype)[1])) as advance:
         for index, stage in enumerate(model.all_stages):
             for role, parameter in stage.block.parameters().items():
                 identity = stage.identity(role)
                 if identity not in loaded:
                     loaded[identity] = {shard: allocate(shard, identity, parameter) for shard in shards}
                     for stored in stage.stored(role):
-                        _fill(loaded[identity], stage, role, stored, source, device)
+                        fill = _fill_offloadable if parameter.offloadable else _fill
+                        fill(loaded[identity], stage, role, stored, source, device)
                     advance(len(shards) * parameter.rows * stage.row_bytes(role, dtype))
                 for stages, target in zip(weights, loaded[identity].values(), strict=True):
                     if isinstance(target, Tensor):
@@ -92,6 +93,26 @@ def _fill(
                 part = columns_of(part, cut.columns.first(shard), cut.columns.each, format)
             _write(target, parameter.places(rows), part)
         remaining = remaining[:, len(slab) :]
+
+
+def _fill_offloadable(
+    targets: Mapping[int, Matrix | Tensor],
+    stage: Stage,
+    role: str,
+    stored: Stored,
+    source: TensorSource,
+    device: torch.device,
+) -> None:
+    """Its rows keep their order, and are too many to list."""
+    (places,), cut = stored.places, stage.cuts.get(role)
+    for shard, target in targets.items():
+        assert isinstance(target, Tensor)
+        own = range(cut.rows[0].first(shard), cut.rows[0].first(shard + 1)) if cut else range(len(target))
+        start, stop = max(own.start, places.start), min(own.stop, places.stop)
+        band, row = Band(start - places.start, stop - places.start, len(places)), start - own.start
+        for slab in map(weights_of, source.slabs(stored.name, stored.shape, device, band) if start < stop else ()):
+            target[row : row + len(slab), : slab.shape[1]] = slab
+            row += len(slab)
 
 
 def _slabs(source: TensorSource, stored: Stored, device: torch.device, band: Band | None = None) -> Iterator[Slab]:

@@ -99,7 +99,8 @@ class Stage:
         return [replace(first, reads=(*first.reads, *unnamed)), *others]
 
     def parameter_bytes(self, dtype: torch.dtype) -> dict[Identity, int]:
-        parameters = self.block.parameters().items()
+        """Of those that are not offloadable."""
+        parameters = ((role, each) for role, each in self.block.parameters().items() if not each.offloadable)
         return {self.identity(role): parameter.rows * self.row_bytes(role, dtype) for role, parameter in parameters}
 
 
@@ -171,9 +172,22 @@ class Model:
         return CacheSizes(layers, dtype, max_model_len or self.max_positions)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """What the weights occupy, a tied table counted once."""
+        """What the weights occupy, a tied table counted once and offloadable ones not at all."""
         sizes = {key: size for stage in self.all_stages for key, size in stage.parameter_bytes(dtype).items()}
         return sum(sizes.values())
+
+    def offloadable_places(self, dtype: torch.dtype) -> tuple[dict[Identity, int], int]:
+        """Where each offloadable parameter starts in the bytes that they share, and how many those are."""
+        starts, end = {}, 0
+        for stage in self.stages:
+            for role, parameter in stage.block.parameters().items():
+                if parameter.offloadable:
+                    starts[stage.identity(role)] = end
+                    end += parameter.rows * parameter.padded_row_bytes(dtype)
+        return starts, end
+
+    def local_offloadable_bytes(self, dtype: torch.dtype, processes: int) -> int:
+        return self.shards // processes * self.offloadable_places(dtype)[1]
 
     def local_weight_bytes(self, dtype: torch.dtype, processes: int) -> int:
         """Those of all the shards that one of so many processes holds."""

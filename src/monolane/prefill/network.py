@@ -78,7 +78,7 @@ class Network:
         self.max_positions = max_positions
         self.device = next(iter(pools.values())).device
         self.paged = [kind for kind in pools if isinstance(kind, Paged)]
-        self._dtype = weights[0][len(model.stages) - 1].vectors["norm"].dtype
+        self._dtype = next(own.vectors["norm"] for own in weights[0] if "norm" in own.vectors).dtype
         self.states = [pool for kind, pool in pools.items() if isinstance(kind, Recurrent)]
         self.rope_tables = {rope: rope.table(max_positions, self.device) for rope in model.ropes}
         self.routes: Routes | None = None

@@ -50,13 +50,20 @@ class GpuMemory:
         address = self._driver.allocate(size_bytes)
         self._releases.callback(self._driver.free, address)
         handle = self._driver.export(address)
-        layout = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-        # PyTorch makes a tensor of this without a copy. The tensor keeps it alive, and so this object too.
-        array = SimpleNamespace(__cuda_array_interface__=layout, owner=self)
         with torch.cuda.device(self._device):
-            memory = torch.as_tensor(array, device=self._device).zero_()
+            memory = self._tensor_at(address, size_bytes).zero_()
             torch.cuda.synchronize()  # before any other rank may write
         return memory, handle
+
+    def lend(self, host: Tensor) -> Tensor:
+        """The bytes of this host memory as a tensor of the GPU's, whose kernels then read and write it in place."""
+        with torch.cuda.device(self._device):
+            return self._tensor_at(self.register(host), host.nbytes)
+
+    def _tensor_at(self, address: int, size_bytes: int) -> Tensor:
+        layout = {"shape": (size_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        # PyTorch makes a tensor of this without a copy. The tensor keeps it alive, and so this object too.
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout, owner=self), device=self._device)
 
     def open(self, exported: bytes) -> int:
         """The address here of what another process has allocated."""

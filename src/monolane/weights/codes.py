@@ -47,7 +47,7 @@ class Codes:
         """FP32 [row, column]: what the codes mean."""
         if self.factors is not None:
             blocks, factors = e5m3_values(self.scales), self.factors[:, None, None]
-            values = _e2m1_weights(self.codes, blocks / factors if self.divides else blocks * factors)
+            values = e2m1_weights(self.codes, blocks / factors if self.divides else blocks * factors)
         elif self.format == MXFP4:
             values = mxfp4_weights(self.codes, self.scales)
         elif self.zeros is not None:
@@ -137,7 +137,7 @@ def mxfp4_codes(codes: Tensor, scales: Tensor) -> Codes:
 
 def mxfp4_weights(codes: Tensor, scales: Tensor) -> Tensor:
     """FP32 [..., 128] from codes of that shape and their uint8 scales [..., 4]."""
-    return _e2m1_weights(codes, e8m0_values(scales))
+    return e2m1_weights(codes, e8m0_values(scales))
 
 
 def e8m0_values(scales: Tensor) -> Tensor:
@@ -157,14 +157,14 @@ def nvfp4_codes(codes: Tensor, scales: Tensor, factors: Tensor, *, divides: bool
 
 def nvfp4_weights(codes: Tensor, scales: Tensor, factors: Tensor) -> Tensor:
     """FP32 [..., 128] from codes of that shape, their uint8 scales [..., 8], and factors that broadcast with those."""
-    return _e2m1_weights(codes, e5m3_values(scales).mul_(factors))
+    return e2m1_weights(codes, e5m3_values(scales).mul_(factors))
 
 
 def e5m3_values(scales: Tensor) -> Tensor:
     return (scales.to(torch.int16) << E5M3_SHIFT).view(torch.float16).float()
 
 
-def _e2m1_weights(codes: Tensor, scales: Tensor) -> Tensor:
+def e2m1_weights(codes: Tensor, scales: Tensor) -> Tensor:
     """From [..., column] and FP32 [..., block]. E2M1's bits in the same fields of an E4M3 mean 1/64 as much."""
     steps = ((codes & 8) << 4 | (codes & 7) << 2).to(torch.uint8).view(FP8).float().mul_(64)
     return steps.view(*scales.shape, -1).mul_(scales[..., None]).flatten(-2)

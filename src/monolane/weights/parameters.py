@@ -10,6 +10,8 @@ from torch import Tensor
 
 from monolane.weights.matrix import Matrix
 
+_COPY_BYTES = 16  # a bulk copy's address and size are multiples
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -25,6 +27,9 @@ class Parameter:
     # For a vector that must not be rounded to the model's type: FP32 or int32. A small table is such a vector, row
     # after row, whose `Stored` has the table's shape and a place for each value.
     dtype: torch.dtype | None = None
+    # A large table of which a token reads few rows. It is held row after row, in `dtype` if it has one, and apart from
+    # the other weights, so that it can stay in host memory. Its block finds it among the vectors.
+    offloadable: bool = False
 
     @property
     def rows(self) -> int:
@@ -43,6 +48,10 @@ class Parameter:
         """Each part's rows, counted as if one part followed another."""
         ends = accumulate(self.parts.values())
         return {part: range(end - rows, end) for (part, rows), end in zip(self.parts.items(), ends, strict=True)}
+
+    def padded_row_bytes(self, dtype: torch.dtype) -> int:
+        """Of an offloadable table, whose rows are copied one by one."""
+        return -(-(self.columns or 1) * (self.dtype or dtype).itemsize // _COPY_BYTES) * _COPY_BYTES
 
     def shape_of(self, part: str) -> tuple[int, ...]:
         return (self.parts[part],) if self.columns is None else (self.parts[part], self.columns)

@@ -41,6 +41,41 @@ struct QueryTile {
   DEVICE int head_of(u32 query) const { return head * KvRange<A>::GROUP + query % KvRange<A>::GROUP; }
 };
 
+// What a lane needs for four dimensions of a head's first half, and for their partners in the second.
+struct HeadFactors {
+  Four turns[2];  // cosines, then sines
+  Pack<u32, 2> gains[2] = {};
+
+  // From the addresses of the first of those dimensions.
+  template <int DIM, bool NORMED>
+  static DEVICE HeadFactors load(const float* rope, const u8* norm) {
+    HeadFactors factors;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      factors.turns[half] = load_constant<Four>(rope + half * DIM / 2);
+      if (NORMED) factors.gains[half] = load_constant<Pack<u32, 2>>(norm + half * DIM);
+    }
+    return factors;
+  }
+
+  // A team of so many lanes normalises its head, if that is NORMED, and rotates it.
+  template <int DIM, int TEAM_LANES, bool NORMED>
+  DEVICE Pack<Four, 2> apply(Pack<u32, 2> first, Pack<u32, 2> second, float eps) const {
+    float factor = 1;
+    if (NORMED) {
+      const float squares = lanes_sum<1, TEAM_LANES>(add_squares(add_squares(0, first), second));
+      factor = inverse_root(fmaf(squares, 1.0f / DIM, eps));
+    }
+    Pack<Four, 2> turned;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float low = NORMED ? widen(first).at[i] * factor * widen(gains[0]).at[i] : widen(first).at[i];
+      const float high = NORMED ? widen(second).at[i] * factor * widen(gains[1]).at[i] : widen(second).at[i];
+      turned.at[0].at[i] = fmaf(low, turns[0].at[i], -high * turns[1].at[i]);
+      turned.at[1].at[i] = fmaf(high, turns[0].at[i], low * turns[1].at[i]);
+    }
+    return turned;
+  }
+};
+
 template <AttentionSpec S>
 class Heads {
   static constexpr AttentionShape A = S.shape;
@@ -164,12 +199,7 @@ class Heads {
     const bool active = is_active(self);
     const float* rope = rope_of(self, tile, source);
     const u8* norm = weights + (source.head < A.heads ? S.q_norm : S.k_norm) + 2 * dimension_of(self);
-    Pack<float, 4> turns[2];  // cosines, then sines
-    Pack<u32, 2> gains[2] = {};
-    UNROLL for (int half = 0; half < 2; ++half) {
-      turns[half] = load_constant<Pack<float, 4>>(rope + half * HALF);
-      if (S.q_norm != ABSENT) gains[half] = load_constant<Pack<u32, 2>>(norm + 2 * half * HALF);
-    }
+    const HeadFactors factors = HeadFactors::load<A.head_dim, S.q_norm != ABSENT>(rope, norm);
     const bool is_key = source.head < A.heads + A.kv_heads;  // or a query
     const float cache_scale =
         is_key ? load_cache_scale<S.k_scale>(weights, tile.head) : load_cache_scale<S.v_scale>(weights, tile.head);
@@ -181,25 +211,12 @@ class Heads {
       receive(Wait::QKV, self.round, pairs, [&](int half) { return Poll{active, words_of(self, tile, source, half)}; });
     }
 
-    float factor = 1;
-    if (S.q_norm != ABSENT) {
-      const float squares = lanes_sum<1, HEAD_LANES>(add_squares(add_squares(0, pairs[0]), pairs[1]));
-      factor = inverse_root(fmaf(squares, 1.0f / A.head_dim, S.qkv.eps));
-    }
-    float turned[2][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const auto pick = [&](Pack<u32, 2> from) {
-        return i % 2 == 0 ? Half::low(from.at[i / 2]) : Half::high(from.at[i / 2]);
-      };
-      const float low = S.q_norm == ABSENT ? pick(pairs[0]) : pick(pairs[0]) * factor * pick(gains[0]);
-      const float high = S.q_norm == ABSENT ? pick(pairs[1]) : pick(pairs[1]) * factor * pick(gains[1]);
-      turned[0][i] = fmaf(low, turns[0].at[i], -high * turns[1].at[i]);
-      turned[1][i] = fmaf(high, turns[0].at[i], low * turns[1].at[i]);
-    }
+    const auto halves = factors.apply<A.head_dim, HEAD_LANES, S.q_norm != ABSENT>(pairs[0], pairs[1], S.qkv.eps);
     UNROLL for (int half = 0; half < 2 && active; ++half) {
+      const auto& turned = halves.at[half].at;
       if (is_key) {
         using Factor = typename Softmax<A>::Factor;
-        pairs[half] = {Factor::pack(turned[half][0], turned[half][1]), Factor::pack(turned[half][2], turned[half][3])};
+        pairs[half] = {Factor::pack(turned[0], turned[1]), Factor::pack(turned[2], turned[3])};
       } else if ((WIDTH > 1 || A.fp8) && !(add_squares(0, pairs[half]) < INFINITE)) {
         // The queries before a draft give its values no weight, but zero times infinity is NaN. So such values count
         // as zeros, and their column fails on its own. FP8 has no infinity, so there a narrow pass does the same.
@@ -210,7 +227,7 @@ class Heads {
         const auto [first, second] = pairs[half].at;
         float four[4] = {Half::low(first), Half::high(first), Half::low(second), Half::high(second)};
         UNROLL for (int i = 0; i < 4; ++i) {
-          if (is_key) four[i] = turned[half][i];
+          if (is_key) four[i] = turned[i];
           if (S.k_scale != ABSENT) four[i] = fast_divide(four[i], cache_scale);
         }
         reinterpret_cast<u32*>(source.to)[(half * HALF + dimension_of(self)) / 4] = pack_fp8(four);

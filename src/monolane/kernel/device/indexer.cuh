@@ -30,7 +30,8 @@ class Indexer {
   static constexpr int PAGE_BLOCKS = KEYS.page_entries / TILE_ROWS;
   static constexpr int CHUNK_PAGES = WARPS / PAGE_BLOCKS;  // a block for each warp
   static constexpr int MOST_FRESH = ceil_div(COLUMNS, S.keys.stride);
-  static constexpr int HEAD_LANES = DIM / 4;
+  static constexpr int HEAD_LANES = smaller(DIM / 4, LANES);
+  static constexpr int LANE_FOURS = DIM / 4 / HEAD_LANES;  // of a head's values, for each of its lanes
   static_assert(KEYS.block_entries == TILE_ROWS && CHUNK_PAGES > 0 && LANES % HEAD_LANES == 0);
 
   using Selection = TopK<S.chosen, larger(S.most_entries, S.chosen + 1)>;
@@ -125,23 +126,31 @@ class Indexer {
     constexpr int TEAMS = CONSUMERS / HEAD_LANES;
     constexpr int TURNS = ceil_div(8 * EIGHTS, TEAMS);
     constexpr TailRope ROPE = S.keys.rope;
-    const u32 dimension = self.lane % HEAD_LANES * 4;
+    const auto dimension_at = [&](int four) { return (four * HEAD_LANES + self.lane % HEAD_LANES) * 4; };
     const auto head_at = [&](int turn) { return turn * TEAMS + self.thread() / HEAD_LANES; };
-    const Four turns = ROPE.turns(self.launch, position, DIM, dimension);
-    const Four gains = S.norm == ABSENT ? Four{} : widen(load_constant<Pack<u32, 2>>(weights + S.norm + 2 * dimension));
-    Pack<u32, 2> heads[TURNS];
-    receive(Wait::QKV, self.round, heads,
-            [&](int turn) { return Poll{head_at(turn) < S.heads, words + (head_at(turn) * DIM + dimension) / 2}; });
+    Four turns[LANE_FOURS];
+    Four gains[LANE_FOURS] = {};
+    UNROLL for (int four = 0; four < LANE_FOURS; ++four) {
+      turns[four] = ROPE.turns(self.launch, position, DIM, dimension_at(four));
+      if (S.norm != ABSENT) gains[four] = widen(load_constant<Pack<u32, 2>>(weights + S.norm + 2 * dimension_at(four)));
+    }
+    Pack<u32, 2> heads[TURNS * LANE_FOURS];
+    receive(Wait::QKV, self.round, heads, [&](int i) {
+      const int head = head_at(i / LANE_FOURS);
+      return Poll{head < S.heads, words + (head * DIM + dimension_at(i % LANE_FOURS)) / 2};
+    });
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      Four query = widen(heads[turn]);
-      if constexpr (S.norm != ABSENT) {
-        const float squares = lanes_sum<1, HEAD_LANES>(add_squares(0, heads[turn]));
-        const float factor = inverse_root(fmaf(squares, 1.0f / DIM, S.keys.eps));
-        UNROLL for (int i = 0; i < 4; ++i) query.at[i] *= factor * gains.at[i];
+      float squares = 0;
+      UNROLL for (int four = 0; four < LANE_FOURS; ++four) squares =
+          add_squares(squares, heads[turn * LANE_FOURS + four]);
+      const float factor =
+          S.norm == ABSENT ? 1 : inverse_root(fmaf(lanes_sum<1, HEAD_LANES>(squares), 1.0f / DIM, S.keys.eps));
+      UNROLL for (int four = 0; four < LANE_FOURS && head_at(turn) < 8 * EIGHTS; ++four) {
+        Four query = widen(heads[turn * LANE_FOURS + four]);
+        UNROLL for (int i = 0; i < 4 && S.norm != ABSENT; ++i) query.at[i] *= factor * gains[four].at[i];
+        reinterpret_cast<Pack<u32, 2>*>(room.scoring.queries[head_at(turn)])[dimension_at(four) / 4] =
+            narrowed(turned(query, turns[four]));
       }
-      if (head_at(turn) >= 8 * EIGHTS) continue;
-      reinterpret_cast<Pack<u32, 2>*>(room.scoring.queries[head_at(turn)])[dimension / 4] =
-          narrowed(turned(query, turns));
     }
   }
 
@@ -162,10 +171,12 @@ class Indexer {
     const bool wanted = entry < Keys::entries_at(owner.position) && entry / KEYS.page_entries % SMS == sm_index() &&
                         self.lane < HEAD_LANES;
     const u32 source = wanted ? column - owner.index + Keys::index_of(span, entry) : 0;
-    Pack<u32, 2> four[1];
-    receive(Wait::ENTRIES, self.round, four,
-            [&](int) { return Poll{wanted, mail.fresh.words[source] + 2 * self.lane}; });
-    if (wanted) reinterpret_cast<Pack<u32, 2>*>(room.scoring.fresh[self.warp])[self.lane] = four[0];
+    Pack<u32, 2> fours[LANE_FOURS];
+    receive(Wait::ENTRIES, self.round, fours,
+            [&](int i) { return Poll{wanted, mail.fresh.words[source] + 2 * (i * HEAD_LANES + self.lane)}; });
+    UNROLL for (int i = 0; i < LANE_FOURS && wanted; ++i) {
+      reinterpret_cast<Pack<u32, 2>*>(room.scoring.fresh[self.warp])[i * HEAD_LANES + self.lane] = fours[i];
+    }
   }
 
   static DEVICE void score_pages(Consumer& self, u32 first_fresh, u32 count, int column, Mail& mail, Scratch& room) {

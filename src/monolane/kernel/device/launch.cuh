@@ -156,6 +156,8 @@ struct Inbox;
 // The weights and the mail are those of the launch's shards, one after another.
 struct Launch {
   const u8* weights;
+  const u8* offloadable;  // the parameters that may lie in host memory
+  u64 offloadable_bytes;  // of each shard
   Pool pools[MAX_POOLS];
   const float* ropes[MAX_ROPES];  // each [position][cos or sin][half a head]
   u8* mail;                       // zeroed for each launch

@@ -69,6 +69,14 @@ struct Outputs {
     }
     return sums;
   }
+
+  // Both steps, for two rows in 16 bits.
+  DEVICE u32 sum_of_pairs(bool wanted, int column, u32 row, u32 own) const {
+    if (wanted) post(column, row, Half::low(own));
+    if (wanted) post(column, row + 1, Half::high(own));
+    const Pack<float, 2> sums = sum(wanted, column, row, {Half::low(own), Half::high(own)});
+    return Half::pack(sums.at[0], sums.at[1]);
+  }
 };
 
 }  // namespace monolane

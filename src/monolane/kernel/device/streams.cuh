@@ -56,4 +56,35 @@ DEVICE void send_input(Consumer& self, Term term) {
 // How many tiles of the residual this SM holds.
 DEVICE u32 held_tiles() { return u32(RESIDUAL_TILES + SMS - 1 - sm_index()) / SMS; }
 
+// A matrix of parts with HIDDEN rows each, such as one for each stream. An SM multiplies its own rows of every part.
+template <Projection P>
+class OwnRows {
+  static constexpr u32 PARTS = P.rows / HIDDEN;
+  static_assert(HIDDEN % P.tile_rows == 0);
+
+ public:
+  static DEVICE void stream(auto& reader, const u8* weights) {
+    Tiling<P>::stream_from(reader, deal(), [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+      const u32 stored = tile % PARTS * RESIDUAL_TILES + tile / PARTS * SMS + sm_index();
+      copy(offset, weights + P.weights + stored * Tiling<P>::TILE_BYTES + offset, bytes);
+    });
+  }
+
+  template <int WIDTH>
+  static DEVICE void multiply(Consumer& self, Phase phase, const u8* weights, const auto& input, u32 tag, auto finish) {
+    Matvec<P, WIDTH>::run(self, phase, weights, input, tag, finish, [](u32) { return 0.0f; }, deal());
+  }
+
+  static DEVICE u32 part_of(Output output) { return u32(output.local) / TILE_ROWS % PARTS; }
+
+  // As `residual_row` counts.
+  static DEVICE u32 local_of(Output output) {
+    return u32(output.local) / (PARTS * TILE_ROWS) * TILE_ROWS + u32(output.local) % TILE_ROWS;
+  }
+
+ private:
+  // The tiles are numbered by tile of the residual, and then by part.
+  static DEVICE Deal deal() { return {0, 1, int(PARTS * held_tiles()), P.rows}; }
+};
+
 }  // namespace monolane

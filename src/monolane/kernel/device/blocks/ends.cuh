@@ -59,11 +59,7 @@ struct Embedding {
     const u32 token = exists ? shared().pass.tokens[column] - first_token(self.launch) : SHARD_VOCAB;
     const u32 pair = token < SHARD_VOCAB ? load_constant<u32>(entry_of<S.table>(weights, token, row)) : 0;
     if constexpr (SHARDS == 1) return pair;
-    const Outputs outputs{self.launch, self.round};
-    if (exists) outputs.post(column, row, Half::low(pair));
-    if (exists) outputs.post(column, row + 1, Half::high(pair));
-    const Pack<float, 2> sums = outputs.sum(exists, column, row, {Half::low(pair), Half::high(pair)});
-    return Half::pack(sums.at[0], sums.at[1]);
+    return Outputs{self.launch, self.round}.sum_of_pairs(exists, column, row, pair);
   }
 };
 

@@ -25,10 +25,11 @@ DEVICE constexpr Projection by_stream(Projection whole) {
 template <GatedConnectionSpec S>
 class GatedConnection {
   static constexpr Projection DOWN = by_stream(S.down);
+  using Up = OwnRows<S.up>;
   static constexpr int RANK = S.up.columns;
   static constexpr int FACTOR = ceil_div(S.down.rows, 2) * 2;  // the place of a stream's norm factor among its parts
   static constexpr int TAKERS = larger(SMS / STREAMS, 1) * STREAMS;  // of `down`'s tiles, so that each has one stream
-  static_assert(HIDDEN % DOWN.group == 0 && HIDDEN % S.up.tile_rows == 0 && STREAMS % 2 == 0);
+  static_assert(HIDDEN % DOWN.group == 0 && STREAMS % 2 == 0);
 
  public:
   static constexpr long long BYTES = S.block.bytes;
@@ -47,10 +48,7 @@ class GatedConnection {
   template <class Reader>
   static DEVICE bool stream(Reader& reader, const u8* weights) {
     for_each_deal([&](u32, Deal deal) { Tiling<DOWN>::stream(reader, weights, deal); });
-    Tiling<S.up>::stream_from(reader, own_rows(), [&](auto copy, u32 tile, u32 offset, u32 bytes) {
-      const u32 stored = tile % STREAMS * RESIDUAL_TILES + tile / STREAMS * SMS + sm_index();
-      copy(offset, weights + S.up.weights + stored * Tiling<S.up>::TILE_BYTES + offset, bytes);
-    });
+    Up::stream(reader, weights);
     return true;
   }
 
@@ -74,15 +72,15 @@ class GatedConnection {
     sync_consumers();
     self.mark_wait(Phase::STREAMS);
     const auto finish = [&](Output output) {
-      const u32 stream = u32(output.local) / TILE_ROWS % STREAMS;
-      const u32 local = u32(output.local) / (STREAMS * TILE_ROWS) * TILE_ROWS + u32(output.local) % TILE_ROWS;
+      const u32 stream = Up::part_of(output);
+      const u32 local = Up::local_of(output);
       if (!output.exists) return;
       const float gain = load_value<S.down.norm>(weights, stream * HIDDEN + residual_row(local));
       const float normed = streams().rows[output.column][stream][local] * state.factors[output.column][stream] * gain;
       state.terms[output.column][stream][local] = sigmoid(output.value) * normed * (1.0f / STREAMS);
     };
     const LocalInput input{state.activations[0], WIDTH == 1 ? 0 : RANK / 2 + 4};
-    Matvec<S.up, WIDTH>::run(self, Phase::STREAMS, weights, input, self.round, finish, no_bias, own_rows());
+    Up::template multiply<WIDTH>(self, Phase::STREAMS, weights, input, self.round, finish);
     sync_consumers();
     send_input<WIDTH>(self, [&](u32 column, int stream, u32 local) { return state.terms[column][stream][local]; });
     sync_consumers();  // the next block may use the scratch
@@ -100,9 +98,6 @@ class GatedConnection {
       if (TAKERS <= SMS) break;
     }
   }
-
-  // The tiles of `up` for this SM's rows, numbered by tile of the residual and then by stream.
-  static DEVICE Deal own_rows() { return {0, 1, int(STREAMS * held_tiles()), S.up.rows}; }
 
   static DEVICE void send_part(const Consumer& self, u32 stream, Output output) {
     const u32 row = u32(output.row) / (STREAMS * DOWN.tile_rows) * DOWN.tile_rows + u32(output.row) % DOWN.tile_rows;
