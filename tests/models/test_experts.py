@@ -102,7 +102,7 @@ def test_a_config_that_cannot_run_is_refused(tmp_path, settings, message):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "kimi_linear"])
+@pytest.mark.parametrize("family", ["kimi_linear", "kimi_vl"])
 def test_a_family_to_come_says_so_whatever_else_its_config_holds(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family, "quantization_config": {"bits": 3}}))
     with pytest.raises(MonolaneError, match=f"'{family}' is not supported yet"):

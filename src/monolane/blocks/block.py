@@ -136,6 +136,10 @@ class Block(ABC):
     def phases(self, position: int) -> Sequence[Phase]:
         """Those of the token at this position. MBU, the pace and `estimate` all follow from them."""
 
+    def unread(self, position: int) -> Sequence[str]:
+        """Parameters that the token at this position does without, though a phase names them. MBU leaves them out."""
+        return ()
+
     @abstractmethod
     def spec(self, layout: Layout) -> Fields:
         """The fields of its C++ Spec, after the `BlockSpec` that comes first in all."""

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
-from monolane.check import qwen4
+from monolane.check import deepseek_v4, qwen4
 from monolane.check.fp8_cache import RoundingCache, rounding_of
 from monolane.check.routing import RouterHook, reroute
 from monolane.checkpoint.folder import Checkpoint
@@ -26,7 +26,10 @@ from monolane.weights.quantize import in_format
 
 _ROUTER_BUFFERS = ("e_score_correction_bias", EXPERT_TABLE)  # weights that transformers does not hold as parameters
 # By the name of a class in transformers: what makes such an indexer give a hook its `Ranking`, and take the answer.
-_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = dict.fromkeys(qwen4.INDEXERS, qwen4.hook_indexer)
+_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = {
+    "DeepseekV4Indexer": deepseek_v4.hook_indexer,
+    **dict.fromkeys(qwen4.INDEXERS, qwen4.hook_indexer),
+}
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
 _SINK_PIECES = 8  # SDPA knows no sinks, so their pieces are smaller: every head's scores are held, several times
@@ -115,6 +118,8 @@ def _streaming_model(
     AttentionInterface.register(_IN_PIECES, _attend_in_pieces)
     AttentionMaskInterface.register(_IN_PIECES, lambda mask_function, **_: mask_function)
     attention = "sdpa" if hasattr(checkpoint.config, "indexer_budget") else _IN_PIECES  # such a model makes whole masks
+    if checkpoint.config.model_type == "deepseek_v4":
+        attention = deepseek_v4.attention_in_pieces()
     model = empty_model(checkpoint, dtype, device, attn_implementation=attention, experts_implementation="eager")
     if on_routing:
         hook_routers(model, on_routing)
@@ -134,7 +139,8 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, **implementations)
     # RoPE's frequencies are worked out and not loaded, and they stay in FP32 whatever the weights' type.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    for owner in [module for module in model.modules() if hasattr(module, "rotary_emb")]:
+        owner.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     if config.model_type.startswith("qwen4"):
         qwen4.complete(model, checkpoint, device)
     return model.eval()
@@ -145,13 +151,13 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
 
     Quantised ones get the engine's own codes, dequantised. Each module gets a copy, so a packed head is no longer tied.
     """
-    if prefix.startswith("model.") and not prefix.startswith(checkpoint.body):
+    if prefix.startswith("model.") and not (checkpoint.body and prefix.startswith(checkpoint.body)):
         prefix = checkpoint.body + prefix.removeprefix("model.")
     elif prefix == "lm_head":
         prefix = checkpoint.tables[1].removesuffix(".weight")
     for role, buffer in list(module.named_buffers(recurse=False)):
         if role in _ROUTER_BUFFERS:  # they keep their bits, whatever the model's type
-            slabs = checkpoint.tensors.slabs(f"{prefix}.{role}", tuple(buffer.shape), device)
+            slabs = checkpoint.tensors.slabs(stored_name(checkpoint, f"{prefix}.{role}"), tuple(buffer.shape), device)
             setattr(module, role, torch.cat([weights_of(slab) for slab in slabs]))
     for role, empty in list(module.named_parameters(recurse=False)):
         by_lane = empty.ndim == 3 and isinstance(checkpoint.config, LaneformerConfig)
@@ -161,8 +167,9 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
         if prefix.endswith(".experts"):
             parts = _expert_parts(prefix, role, values, checkpoint.config.model_type == "gpt_oss")
         else:
-            parts = {stored_name(checkpoint, f"{prefix}.{role}"): values[None]}
-        for name, stack in parts.items():
+            parts = {f"{prefix}.{role}": values[None]}
+        for own_name, stack in parts.items():
+            name = stored_name(checkpoint, own_name)
             shape, first = (len(stack) * stack.shape[1], *stack.shape[2:]), 0
             format = None if isinstance(module, nn.Embedding) else checkpoint.format_of(name, shape)
             for slab in in_format(checkpoint.tensors.slabs(name, shape, device), format):
@@ -185,6 +192,8 @@ def _expert_parts(prefix: str, role: str, fused: Tensor, gpt_oss: bool) -> dict[
 
 def stored_name(checkpoint: Checkpoint, name: str) -> str:
     """Of two tied tables, one that the files lack takes the other's values."""
+    if checkpoint.config.model_type == "deepseek_v4":
+        name = deepseek_v4.published_name(name)
     tables = checkpoint.tables
     if name not in tables or not checkpoint.config.tie_word_embeddings:
         return name

@@ -12,7 +12,7 @@ from monolane.checkpoint.older_transformers import readable
 from monolane.errors import MonolaneError, one_line
 
 # Refused before their configs are read, which would otherwise fail over some detail and hide the cause.
-_NOT_YET = ("deepseek_v4", "kimi_linear", "kimi_vl")
+_NOT_YET = ("kimi_linear", "kimi_vl")
 _KIMI_K25_NAMES = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")  # published; transformers'
 
 

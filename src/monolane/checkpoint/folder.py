@@ -212,6 +212,8 @@ class Checkpoint:
     @cached_property
     def body(self) -> str:
         """How the names of the tensors start, the head's aside. A text part saved alone may keep its nested names."""
+        if self.config.model_type == "deepseek_v4":
+            return ""
         files = self.files if self.config.model_type.endswith(("_text", "deepseek_v3")) else None
         names = files.names if files else ()
         return next((body for body in _BODIES if any(name.startswith(body) for name in names)), "model.")
@@ -219,6 +221,8 @@ class Checkpoint:
     @property
     def tables(self) -> tuple[str, str]:
         """The names of the embedding's tensor and the head's. If they are tied, the files may lack either."""
+        if self.config.model_type == "deepseek_v4":
+            return "embed.weight", "head.weight"
         module = "tok_embeddings" if self.config.model_type == LANEFORMER else "embed_tokens"
         return f"{self.body}{module}.weight", _BODIES.get(self.body, "lm_head.weight")
 

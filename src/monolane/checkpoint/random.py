@@ -38,6 +38,13 @@ _DRAFTER_DISTRIBUTIONS = {
     "hidden_projection.weight": (0.0, 1 / _LOGIT_DEVIATION),  # its input is the last norm's, which has that length
     "markov_w1.weight": (0.0, 1.0),
 }
+# DeepSeek-V4's. Its queries have no gains, so those of its entries alone make attention peaked.
+_V4_DISTRIBUTIONS: dict[str | tuple[str, ...], tuple[float, float]] = {
+    (".attn.kv_norm.weight", ".attn.compressor.norm.weight"): (2.5, 0.5),
+    ".attn_sink": _SINKS,
+    (".ape", "hc_attn_base", "hc_ffn_base", "hc_head_base"): (0.0, 1.0),
+    ("hc_attn_scale", "hc_ffn_scale", "hc_head_scale"): (0.5, 0.1),
+}
 _DYNAMIC_KERNEL_GAIN = 0.3
 _MXFP4_RMS = 3.87  # of codes drawn evenly, times scales of 1/2, 1 and 2
 _INT4_RMS = 4.5  # of codes drawn evenly from -7 to 7, times scales drawn evenly from 1/2 to 3/2
@@ -119,9 +126,14 @@ _DRAWN_AS_CODES = {MXFP4: _mxfp4, SYMMETRIC_INT4: _symmetric_int4}
 
 def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
     """The mean and the standard deviation of a tensor's values."""
+    for ending, distribution in _V4_DISTRIBUTIONS.items():
+        if name.endswith(ending):
+            return distribution
+    if name.endswith("_fn"):  # a hyper-connection's mixer
+        return 0.0, 1 / math.sqrt(shape[-1])
     module = name.split(".")[-2]
     gain = _QUERY_KEY_GAIN if module in _QUERIES_AND_KEYS else 1.0
-    if module in ("o_proj", "out_proj", "down_proj", "wo", "w2") and (layer := re.search(r"\.(\d+)\.", name)):
+    if module in ("o_proj", "out_proj", "down_proj", "wo", "wo_b", "w2") and (layer := re.search(r"\.(\d+)\.", name)):
         gain = (1 + int(layer[1])) ** -0.5  # later layers add less, or a deep model would amplify its own rounding
     for ending, distribution in _DRAFTER_DISTRIBUTIONS.items():
         if name.endswith(ending):
@@ -142,9 +154,9 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
         gain *= _EXPERT_GAINS[_PROJECTIONS.get(module, module)]
     if name.endswith(".bias"):
         return 0.0, gain * _BIAS_DEVIATION
-    if module in ("embed_tokens", "tok_embeddings", "lm_head"):
+    if module in ("embed_tokens", "tok_embeddings", "lm_head", "embed", "head"):
         return 0.0, 1.0
-    if module in ("norm", "hc_norm") and (".layers." not in name or ".shared_head." in name):
+    if module in ("norm", "hc_norm") and (".layers." not in f".{name}" or ".shared_head." in name):
         # The last norm scales the logits. Its gains have both signs, or a tied head would only repeat its input.
         return 0.0, _LOGIT_DEVIATION / math.sqrt(shape[-1])
     if len(shape) == 1 or module.endswith("norm"):

@@ -16,10 +16,22 @@ from torch import Tensor
 from monolane.errors import MonolaneError
 
 if TYPE_CHECKING:  # they import Triton, so at run time they appear only once `takes` has said yes
-    from monolane.fused import deltanet, experts, latent, pages, routing, rows, tiles
+    from monolane.fused import deltanet, entry_lists, experts, latent, pages, routing, rows, tiles
 
-__all__ = ["deltanet", "experts", "is_hopper", "latent", "pages", "routing", "rows", "takes", "takes_in_place", "tiles"]
-TRITON_MODULES = ("deltanet", "experts", "latent", "pages", "routing", "rows", "tiles")
+__all__ = [
+    "deltanet",
+    "entry_lists",
+    "experts",
+    "is_hopper",
+    "latent",
+    "pages",
+    "routing",
+    "rows",
+    "takes",
+    "takes_in_place",
+    "tiles",
+]
+TRITON_MODULES = ("deltanet", "entry_lists", "experts", "latent", "pages", "routing", "rows", "tiles")
 
 
 def takes(x: Tensor) -> bool:

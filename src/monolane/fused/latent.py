@@ -52,15 +52,15 @@ def _store_entries(
     tl.store(target + dim // 8 * (16 * 8) + dim % 8, x * tl.load(gain + dim, dim < RANK).to(tl.float32), inside)
 
     rotary = tl.arange(0, PADDED_ROPE)[None, :]
-    rotated = _rotated(source + RANK, turns, position, ROPE, PADDED_ROPE, TOKENS)
+    rotated = _rotated(source + RANK, turns, position, ROPE, PADDED_ROPE, TOKENS, False)
     tl.store(target + (RANK + rotary) // 8 * (16 * 8) + rotary % 8, rotated, (position >= 0) & (rotary < ROPE))
 
 
-def rotate_in_place(x: Tensor, turns: Tensor, positions: Tensor) -> None:
+def rotate_in_place(x: Tensor, turns: Tensor, positions: Tensor, *, back: bool = False) -> None:
     """`x` is [token, head, dimension], and only its last axis need be contiguous."""
     tokens, heads, width = x.shape
     sizes = (x.stride(0), x.stride(1), heads, width, triton.next_power_of_2(width), _HEADS)
-    _rotate_in_place[(-(-tokens * heads // _HEADS),)](x, turns, positions, tokens, *sizes)
+    _rotate_in_place[(-(-tokens * heads // _HEADS),)](x, turns, positions, tokens, *sizes, back)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -75,20 +75,29 @@ def _rotate_in_place(
     ROPE: tl.constexpr,
     PADDED: tl.constexpr,
     STEP: tl.constexpr,
+    BACK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * STEP + tl.arange(0, STEP)[:, None]
     position = tl.load(positions + row // HEADS, row < tokens * HEADS, other=-1).to(tl.int64)
     rows, dim = x + row // HEADS * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE, tl.arange(0, PADDED)[None, :]
-    tl.store(rows + dim, _rotated(rows, turns, position, ROPE, PADDED, STEP), (position >= 0) & (dim < ROPE))
+    tl.store(rows + dim, _rotated(rows, turns, position, ROPE, PADDED, STEP, BACK), (position >= 0) & (dim < ROPE))
 
 
 @triton.jit
 def _rotated(
-    rows: tl.tensor, turns: tl.tensor, position: tl.tensor, ROPE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr
+    rows: tl.tensor,
+    turns: tl.tensor,
+    position: tl.tensor,
+    ROPE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BACK: tl.constexpr,
 ) -> tl.tensor:
     dim, pair = tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED // 2)[None, :]
     x = tl.load(rows + dim, (position >= 0) & (dim < ROPE), other=0.0).to(tl.float32)
     even, odd = tl.split(tl.reshape(x, (ROWS, PADDED // 2, 2)))
     cosines, inside = turns + position * ROPE + pair, (position >= 0) & (pair < ROPE // 2)
     cos, sin = tl.load(cosines, inside, other=0.0), tl.load(cosines + ROPE // 2, inside, other=0.0)
+    if BACK:
+        sin = -sin
     return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), (ROWS, PADDED))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
-from monolane.models import deepseek, gpt_oss, laneformer, llama, qwen, qwen4
+from monolane.models import deepseek, deepseek_v4, gpt_oss, laneformer, llama, qwen, qwen4
 from monolane.models.model import Model, Stage
 from monolane.weights.formats import Format, common_format
 
@@ -13,6 +13,7 @@ __all__ = ["Model", "describe"]
 
 _FAMILIES = {
     "deepseek_v3": deepseek.deepseek_v3,
+    "deepseek_v4": deepseek_v4.deepseek_v4,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt_oss": gpt_oss.describe,
     "laneformer": laneformer.describe,

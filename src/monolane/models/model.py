@@ -195,7 +195,8 @@ class Model:
 
     def bytes_per_token(self, dtype: torch.dtype, position: int) -> int:
         """What the token at this position must move: the weights that it uses, the cache, and the state both ways."""
-        return self._weight_bytes_read[dtype.itemsize] + self.memory_bytes_moved(dtype, position)
+        unread = sum(stage.read_bytes(role, dtype) for stage in self._sparing for role in stage.block.unread(position))
+        return self._weight_bytes_read[dtype.itemsize] - unread + self.memory_bytes_moved(dtype, position)
 
     def memory_bytes_moved(self, dtype: torch.dtype, position: int) -> int:
         return sum(
@@ -215,6 +216,11 @@ class Model:
         """By the size of an unquantised weight."""
         dtypes = (torch.bfloat16, torch.float32)
         return {dtype.itemsize: sum(size for _, size in self.weight_phases(dtype)) for dtype in dtypes}
+
+    @cached_property
+    def _sparing(self) -> list[Stage]:
+        """Those that go without some of their weights while the context is short."""
+        return [stage for stage in self.stages if stage.block.unread(0)]
 
     @cached_property
     def _remembering(self) -> list[tuple[tuple[Block, Memory], int]]:

@@ -37,6 +37,14 @@ def partial_rope_of(config: PreTrainedConfig, head_dim: int) -> tuple[Rope, int]
     return Rope(rope.frequencies + (0.0,) * ((head_dim - turned) // 2), rope.magnitude), turned
 
 
+def named_rope_of(config: PreTrainedConfig, name: str, head_dim: int) -> Rope:
+    """Of a config that has several, each for some share of a head. It has no frequencies for the rest."""
+    config = copy.deepcopy(config)
+    config.rope_parameters = config.rope_parameters[name]
+    rope, turned = partial_rope_of(config, head_dim)
+    return Rope(rope.frequencies[: turned // 2], rope.magnitude)
+
+
 def _turning(config: PreTrainedConfig, head_dim: int, turned: int) -> Rope:
     parameters = config.rope_parameters
     kind = parameters.get("rope_type", "default")

@@ -235,6 +235,10 @@ class PackedMatrix(_Tiled):
     def _scratch_bytes(self, x: Tensor, *, grouped: bool) -> int:
         return x.itemsize + (0 if self._fuses(x) else _WORKING_BYTES[self.format.kind])
 
+    def unpacked(self, dtype: torch.dtype) -> Tensor:
+        like = self.vecs.new_empty((0, self.columns), dtype=dtype)
+        return self._unpack_fused(0, self.rows, like) if self._fuses(like) else super().unpacked(dtype)
+
     def _unpack_fused(self, first: int, end: int, x: Tensor, stack: tuple[Tensor, int] | None = None) -> Tensor:
         layout = (self.tile_rows, self.format.bits, self.format.group)
         return fused.tiles.unpack(self.vecs, *layout, first, end, x, stack, self.format.coding)

@@ -41,6 +41,16 @@ struct TailRope {
     const auto sines = load_constant<Pack<float, 2>>(row + dims / 2);
     return {cosines.at[0], cosines.at[1], sines.at[0], sines.at[1]};
   }
+
+  // Turns two values of such a vector, or with a `direction` of -1 turns them back.
+  DEVICE Pack<float, 2> turned(const Launch& launch, u32 position, int dim, int dimension, Pack<float, 2> pair,
+                               float direction = 1) const {
+    if (dimension < dim - dims) return pair;
+    const float* row = launch.ropes[table] + u64(position) * dims + (dimension - (dim - dims)) / 2;
+    const float cosine = load_constant<float>(row);
+    const float sine = direction * load_constant<float>(row + dims / 2);
+    return {fmaf(pair.at[0], cosine, -pair.at[1] * sine), fmaf(pair.at[1], cosine, pair.at[0] * sine)};
+  }
 };
 
 DEVICE Four turned(Four values, Four turns) {
@@ -63,6 +73,16 @@ struct CompressorSpec {
   TailRope rope;
 };
 
+struct CompressorScratch {
+  float squares[WARPS];
+};
+
+// The entries that a pass completes, each in the column that does so. Pages may not have them until the next pass.
+template <int DIM>
+struct FreshEntries {
+  alignas(16) u64 words[COLUMNS][DIM / 2];
+};
+
 template <CompressorSpec S>
 class Compressor {
   static constexpr int DIM = S.entries.dim;
@@ -72,14 +92,8 @@ class Compressor {
   static_assert(DIM <= 4 * CONSUMERS);
 
  public:
-  struct Scratch {
-    float squares[WARPS];
-  };
-
-  // The entries that this pass completes, each in the column that does so. Pages may not have them until the next pass.
-  struct Fresh {
-    alignas(16) u64 words[COLUMNS][DIM / 2];
-  };
+  using Scratch = CompressorScratch;
+  using Fresh = FreshEntries<DIM>;
 
   // How many entries a query at this position sees.
   static DEVICE u32 entries_at(u32 position) { return (position + 1) / S.stride; }
@@ -88,13 +102,13 @@ class Compressor {
   static DEVICE u32 first_fresh(Span span) { return span.position / S.stride; }
   static DEVICE u32 index_of(Span span, u32 entry) { return (entry + 1) * S.stride - 1 - span.position; }
 
-  // `inputs_of(column)` is where that column's inputs arrive in this round, two to a word. A block gives each of its
-  // compressors another `number`, so that they run on different SMs. Those all hold rows of the residual, so the
-  // block's output shows when they have read their inputs.
+  // `inputs_of(column)` is where that column's inputs arrive in this round, two to a word. A block with two
+  // compressors gives them the `number` 0 and 1, so that they run on different SMs. Those all hold rows of the
+  // residual, so the block's output shows when they have read their inputs.
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights, int number, auto inputs_of, Fresh& fresh, Scratch& room) {
     ROLLED for (int job = 0; job < (WIDTH == 1 ? 1 : self.launch.job_count); ++job) {
-      if (sm_index() != u32(number * COLUMNS + job) % RESIDUAL_SMS) continue;
+      if (sm_index() != u32(2 * job + number) % RESIDUAL_SMS) continue;
       const Span span = shared().pass.spans[job];
       const u32 count = WIDTH == 1 ? 1 : uniform(span.count);
       ROLLED for (u32 index = 0; index < count; ++index) {

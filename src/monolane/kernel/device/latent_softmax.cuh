@@ -55,6 +55,9 @@ class LatentSoftmax {
     });
   }
 
+  // This warp's dimensions of them, eight after eight, for a caller that has yet to normalise them.
+  DEVICE auto& queries() { return queries_; }
+
   // Adds 16 entries. `vecs(row, vec)` is the address of 8 values of one, and all must be finite. `loaded()` is called
   // once this warp has read them. `sees(query, row)` counts the queries from the first of `start`.
   template <class Vecs, class Loaded, class Sees>

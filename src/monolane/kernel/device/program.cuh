@@ -125,17 +125,17 @@ struct Tabled : InTurn<Kinds...> {
 
   template <class Reader>
   static DEVICE bool stream(Reader& reader, const u8* weights) {
-    return go_through([&]<class Kind> { return Kind::stream(reader, step_over<Kind>(weights)); });
+    return go_through([&]<class Kind>() INLINED { return Kind::stream(reader, step_over<Kind>(weights)); });
   }
 
   template <int WIDTH>
   static DEVICE void run(Consumer& self, const u8* weights) {
-    go_through([&]<class Kind> { return run_next<WIDTH, Kind>(self, weights), true; });
+    go_through([&]<class Kind>() INLINED { return run_next<WIDTH, Kind>(self, weights), true; });
   }
 
   template <class Visit>
   static DEVICE void for_each(const u8* weights, Visit visit) {
-    go_through([&]<class Kind> { return walk<Kind>(step_over<Kind>(weights), visit), true; });
+    go_through([&]<class Kind>() INLINED { return walk<Kind>(step_over<Kind>(weights), visit), true; });
   }
 
  private:

@@ -10,6 +10,7 @@ constexpr int LANES = 64;
 
 // Constants are worked out by these functions too, and clang takes that for work on the host.
 #define DEVICE __host__ __device__ inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 // The argument is read where the launch put it. Taken by its name, it would be copied to scratch memory.

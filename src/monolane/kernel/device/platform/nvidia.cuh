@@ -8,6 +8,7 @@ constexpr int LANES = 32;
 #include "platform/types.cuh"
 
 #define DEVICE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for a lambda that the compiler would find too long
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)  // NVRTC has no offsetof

@@ -7,6 +7,7 @@
 #include "platform/sim_machine.h"
 
 #define DEVICE inline
+#define INLINED
 #define UNROLL
 #define ROLLED
 #define OFFSET_OF __builtin_offsetof
