@@ -12,8 +12,10 @@ from monolane.blocks import latent_attention
 from monolane.check.compare import Reference
 from monolane.check.compare_drafts import check_drafts, two_turns
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.options import CheckpointOptions
 from monolane.engine import Engine
 from monolane.jobs import JobError
+from tests.backends.test_untried import Untried, load
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import (
     BACKENDS,
@@ -24,6 +26,7 @@ from tests.support.kernel import (
     free_pages,
     new_job,
     open_kernel,
+    open_machine,
     poison,
     prefilled,
     random_tokens,
@@ -102,11 +105,19 @@ def compared(checkpoint, backend, context, positions, damage=lambda *_: None):
 @pytest.mark.parametrize(("shape", "ranks"), [("GLM-4.7-Flash", 1), ("GLM-4.7-Flash", 4), ("Kimi-K2.6", 1)])
 def test_the_real_widths_are_within_the_bound_up_to_32k(shape, ranks):
     with shape_folder(shape, 33_000, max_layers=2) as folder:
-        checkpoint = Checkpoint.open(folder, random_weights=True)
+        fewer = CheckpointOptions(hf_overrides={"n_routed_experts": 32})  # the reference holds them in FP32
+        checkpoint = Checkpoint.open(folder, fewer, random_weights=True)
     backend = open_kernel(checkpoint, "cuda", max_model_len=33_000, ranks=ranks)
     for context in (100, *contexts(backend)[1:]):
         comparison = compared(checkpoint, backend, context, 40)
         assert comparison.passed, (context, comparison)
+
+
+def test_the_start_up_check_passes_with_another_vendors_warps_and_stream(tmp_path):
+    folder = write_checkpoint(tmp_path, "deepseek_v3", num_attention_heads=18, **ONE_LAYER)
+    backend = load(folder, Untried(open_machine("sim_as_mi300x", sms=6)))
+    assert backend.kernel.launches == 3
+    assert compared(Checkpoint.open(folder), backend, 20, 8).passed
 
 
 def lose_the_rotated_dimensions(backend, pages):
