@@ -51,8 +51,11 @@ def model_of(*arguments):
         return describe(Checkpoint.open(folder, random_weights=True))
 
 
-@pytest.mark.parametrize("name", [name for name in SHAPES if name not in TRAFFIC and not name.endswith("FP8")])
+@pytest.mark.parametrize(
+    "name", [name for name in SHAPES if name not in TRAFFIC and not name.endswith(("FP8", "V4-Flash"))]
+)
 def test_a_shape_has_its_known_number_of_parameters(name):
+    """The tests of `estimate` compare DeepSeek-V4 with its files."""
     assert model_of(name, 128).weight_bytes(torch.bfloat16) / 2e9 == pytest.approx(BILLIONS[name], abs=0.005)
 
 

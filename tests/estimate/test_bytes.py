@@ -34,14 +34,17 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_token_reads_what_the_published_files_say(located, name):
-    workload, (weight_bytes, cache_gb) = open_workload(located(name)), PUBLISHED[name]
+def test_a_token_reads_what_the_published_files_say(name):
+    workload, (weight_bytes, cache_gb) = open_workload(name), PUBLISHED[name]
     assert workload.weight_bytes_per_token == pytest.approx(weight_bytes, rel=1e-4)
-    assert 1 <= workload.bytes_per_token(0) / workload.weight_bytes_per_token < 1.07  # our scales, and any state
+    # DeepSeek-V4's indexer reads no weights for its queries until it has to choose, at 2,052 tokens.
+    unread_bytes = 21 * 8192 * 1024 * 33 // 32 if name.startswith("DeepSeek") else 0
+    first_bytes = workload.bytes_per_token(0) + unread_bytes
+    assert 1 <= first_bytes / workload.weight_bytes_per_token < 1.07  # our scales, and any state
     state_bytes = (
         2 * workload.model.cache_sizes(torch.bfloat16).slot_bytes if name.endswith(("Next-FP8", "35B-A3B")) else 0
     )
-    cache_bytes = workload.bytes_per_token(32_768) - workload.bytes_per_token(0)
+    cache_bytes = workload.bytes_per_token(32_768) - first_bytes
     assert (cache_bytes + state_bytes) / 1e9 == pytest.approx(cache_gb, abs=0.006)
     assert sum(sum(phase.size_bytes.values()) for phase in workload.phases(32_768)) == pytest.approx(
         workload.bytes_per_token(32_768), abs=1
@@ -110,11 +113,15 @@ def test_the_longest_context_is_the_longest_that_the_engine_accepts(monkeypatch,
 
 @pytest.mark.parametrize(
     ("name", "weight_gib", "token_bytes", "gpus"),
-    [("DeepSeek-V4-Flash", 145.30, 6880, 2), ("Kimi-K2.6", 553.40, 70_272, 8)],
+    [("DeepSeek-V4-Flash", 145.30 + 0.17 - 0.07, 6880 + 192_512 // 32, 2), ("Kimi-K2.6", 553.40, 70_272, 8)],
 )
-def test_a_large_model_has_the_size_of_its_files_and_needs_several_cards(located, name, weight_gib, token_bytes, gpus):
-    whole = open_workload(located(name))
-    assert (whole.memory_bytes(0) - 2e9) / 2**30 == pytest.approx(weight_gib, abs=0.01)
-    assert whole.memory_bytes(8192) - whole.memory_bytes(4096) == 4096 * token_bytes
-    fewer, enough = (forecast(open_workload(located(name), count), CARDS["h200"]) for count in (gpus // 2, gpus))
+def test_a_large_model_has_the_size_of_its_files_and_needs_several_cards(name, weight_gib, token_bytes, gpus):
+    """V4 gains FP8's scales for each row, and loses half of its connections' mixers and of its tables of experts.
+
+    The prefix cache has room for its windows and its compressors' inputs at one position in 32.
+    """
+    whole = open_workload(name)
+    assert whole.model.weight_bytes(torch.bfloat16) / 2**30 == pytest.approx(weight_gib, abs=0.01)
+    assert whole.memory_bytes(65_536) - whole.memory_bytes(32_768) == 32_768 * token_bytes
+    fewer, enough = (forecast(open_workload(name, count), CARDS["h200"]) for count in (gpus // 2, gpus))
     assert (fewer.fits, fewer.max_context, enough.fits) == (False, 0, True)

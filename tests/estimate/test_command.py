@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -19,12 +18,12 @@ def rows(*arguments):
     return [json.loads(line) for line in run(*arguments, "--json").stdout.splitlines()]
 
 
-def test_kogs_arithmetic_holds_where_their_bytes_are_right(located):
+def test_kogs_arithmetic_holds_where_their_bytes_are_right():
     (imagined,) = rows("--params", "2e9", "--bits", 16, "--gpus", 8, "--mbu", 0.8)
     assert imagined["expected_tokens_per_s"] == pytest.approx(7700, rel=0.01)
     assert (imagined["weight_bytes_per_token"], imagined["ceiling_tokens_per_s"]) == (4e9, 9600)
     assert imagined["job_s"] == pytest.approx(50_000 / 7680)
-    names = map(located, ("gpt-oss-120b", "Kimi-K2.6", "Qwen3-Coder-Next-FP8", "DeepSeek-V4-Flash"))
+    names = ("gpt-oss-120b", "Kimi-K2.6", "Qwen3-Coder-Next-FP8", "DeepSeek-V4-Flash")
     speeds = [row["expected_tokens_per_s"] for row in rows(*names, "--gpu", "H200", "--gpus", 8, "--mbu", 0.288)]
     # Kog gives the last two 3,650 and 1,160. Coder-Next moves 0.26 GB of state and scales beside its files' 3.93.
     assert speeds == pytest.approx([2200, 330, 11_059 / 4.19, 985], rel=0.02)
@@ -53,8 +52,8 @@ def test_a_model_that_is_not_yet_built_runs_like_a_real_one_of_its_size():
         (["--params", 1e9], "taken as dense"),
     ],
 )
-def test_whatever_was_never_measured_is_marked(located, arguments, reason):
-    (row,), text = rows(*map(located, arguments)), run(*map(located, arguments)).stdout
+def test_whatever_was_never_measured_is_marked(arguments, reason):
+    (row,), text = rows(*arguments), run(*arguments).stdout
     assert row["projection"] == ("projection" in text) == (reason is not None)
     assert reason in text and reason in " ".join(row["notes"]) if reason else row["notes"] == []
     assert f" {row['expected_tokens_per_s']:,.0f} " in text
@@ -105,8 +104,8 @@ def test_help_names_every_card():
         (["--params", 2e9, "--quantization", "fp8"], "there is --bits"),
     ],
 )
-def test_bad_arguments_get_one_line(located, arguments, message):
-    result = run(*map(located, arguments))
+def test_bad_arguments_get_one_line(arguments, message):
+    result = run(*arguments)
     assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
     assert message in result.stderr
 
@@ -114,7 +113,7 @@ def test_bad_arguments_get_one_line(located, arguments, message):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("DeepSeek-V4-Flash", {"compress_ratios": [4]}, "compress_ratios"),
+        ("DeepSeek-V4-Flash", {"layer_types": ["sliding_attention"]}, "layer_types"),
         ("DeepSeek-V4-Flash", {"head_dim": "512"}, "head_dim"),
         ("DeepSeek-V4-Flash", {"num_experts_per_tok": 257}, "num_experts_per_tok"),
         ("Kimi-K2.6", {"kv_lora_rank": 500}, "kv_lora_rank"),
@@ -124,8 +123,8 @@ def test_bad_arguments_get_one_line(located, arguments, message):
         ("Dense-2B", {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["re:("]}}, "no valid pattern"),
     ],
 )
-def test_a_bad_config_is_named_with_its_fault(tmp_path, located, name, change, message):
-    config = SHAPES.get(name) or json.loads(Path(located(name)).read_text())
+def test_a_bad_config_is_named_with_its_fault(tmp_path, name, change, message):
+    config = SHAPES[name]
     (tmp_path / "bad.json").write_text(json.dumps(config | change))
     result = run(tmp_path / "bad.json")
     assert result.exit_code == 1

@@ -48,9 +48,9 @@ def test_a_token_takes_the_stream_and_what_the_ring_cannot_hide(phases, expected
         ("Kimi-K2.6", 8, 2 + 122),
     ],
 )
-def test_only_undelayed_exchanges_between_gpus_are_waited_for(located, name, gpus, all_reduces):
+def test_only_undelayed_exchanges_between_gpus_are_waited_for(name, gpus, all_reduces):
     """Two are for the embedding and the choice of the token."""
-    workload = open_workload(located(name), gpus)
+    workload = open_workload(name, gpus)
     phases = workload.phases(0)
     assert sum(phase.reduced for phase in phases) == all_reduces
     share = sum(sum(phase.size_bytes.values()) for phase in phases) / workload.bytes_per_token(0)

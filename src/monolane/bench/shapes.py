@@ -167,6 +167,29 @@ _KIMI = {
         "config_groups": {"experts": {"targets": [r"re:.*\.experts\."], "weights": {"num_bits": 4, "group_size": 32}}},
     },
 }
+_V4_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65_536}
+_V4_PAIR = ["compressed_sparse_attention", "heavily_compressed_attention"]
+_V4_FLASH = {
+    **_shape("deepseek_v4", 4096, 2048, 43, 64, 1, 512, 129_280, 1 << 20, False, theta=1e4, **_V4_YARN),
+    **_deepseek_experts(256, 6, 2048, scale=1.5),
+    **_BLOCK_FP8,
+    "expert_dtype": "fp4",
+    "rms_norm_eps": 1e-6,
+    "layer_types": ["sliding_attention"] * 2 + _V4_PAIR * 20 + _V4_PAIR[:1],
+    "mlp_layer_types": ["hash_moe"] * 3 + ["moe"] * 40,
+    "q_lora_rank": 1024,
+    "qk_rope_head_dim": 64,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "compress_rope_theta": 160_000.0,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "hc_mult": 4,
+    "swiglu_limit": 10.0,
+    "num_nextn_predict_layers": 1,
+}
 
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 8, 64, 128_256, 131_072, True, factor=32.0, **_LLAMA3),
@@ -188,6 +211,7 @@ SHAPES = {
     "gpt-oss-120b": _gpt_oss(36, 128),
     "GLM-4.7-Flash": _GLM,
     "Kimi-K2.6": _KIMI,
+    "DeepSeek-V4-Flash": _V4_FLASH,
 }
 
 # These sizes come from other engines' loaders, and give the published number of parameters.

@@ -66,20 +66,20 @@ def estimate(
     _require("--bits", bits, 1, 32, "bits")
 
     from monolane.estimate.forecast import forecast
-    from monolane.estimate.opening import open_workload
+    from monolane.estimate.imagined import Imagined
+    from monolane.estimate.opening import Workload, open_workload
     from monolane.estimate.plot import check_plot, write_plot
-    from monolane.estimate.sketch import imagined
     from monolane.estimate.table import table
 
     card = _card(gpu, bandwidth, memory_gb)
     options = EngineFlags(quantization=quantization, kv_cache_dtype=kv_cache_dtype).options()
     if plot is not None:
         check_plot(plot)
-    workloads = [
+    workloads: list[Workload] = [
         open_workload(name, gpus, options.quantization, options.kv_cache_dtype == "fp8") for name in models or ()
     ]
     if params is not None:
-        workloads.append(imagined(params, bits or _DEFAULT_BITS, gpus))
+        workloads.append(Imagined(params, bits or _DEFAULT_BITS, gpus))
     estimates = [forecast(workload, card, context, mbu) for workload in workloads]
     if as_json:
         for each in estimates:

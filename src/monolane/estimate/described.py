@@ -14,7 +14,7 @@ from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
 from monolane.blocks.block import Phase
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.schemes import Schemes
-from monolane.estimate.storage import storage_of
+from monolane.estimate.storage import stored_bits
 from monolane.estimate.timing import WINDOW_COLUMNS, Arithmetic, SizedPhase
 from monolane.memory.sizes import LEAST_SLOTS
 from monolane.models import describe
@@ -65,7 +65,7 @@ class Described:
         reduced = True  # the shards agree on the token
         for stage in stages:
             reduced |= stage is head and self._shard.head.merge is not None
-            first, *others = (_sized(stage, phase) for phase in stage.phases(position))
+            first, *others = (_sized(stage, phase, position) for phase in stage.phases(position))
             phases += [replace(first, reduced=self.gpus > 1 and reduced), *others]
             reduced = stage.shard_sum.now  # a delayed exchange has layers of time, so nobody waits for it
         return [replace(each, size_bytes={kind: n * local for kind, n in each.size_bytes.items()}) for each in phases]
@@ -89,18 +89,18 @@ class Described:
         """The mean over the parameter's tensors, which may differ in format."""
         schemes, columns, tensors = self.schemes, stage.block.parameters()[role].columns, stage.stored(role)
         if schemes is None or columns is None:  # plain, or quantised by us and so stored nowhere else
-            return stage.row_bytes(role, self.stored_dtype)
+            return stage.row_bytes(role, tensors[0].dtype or self.stored_dtype)
 
         def bits(stored: Stored) -> float:
-            storage = stored.format and storage_of(schemes, stored.name.removesuffix(".weight"), columns)
-            return storage.bits if storage else 8 * self.stored_dtype.itemsize
+            quantised = stored_bits(schemes, stored.name.removesuffix(".weight"), columns) if stored.format else None
+            return quantised or 8 * self.stored_dtype.itemsize
 
         return fmean(map(bits, tensors), [each.shape[0] for each in tensors]) * columns / 8
 
 
-def _sized(stage: Stage, phase: Phase) -> SizedPhase:
+def _sized(stage: Stage, phase: Phase, position: int) -> SizedPhase:
     sizes = Counter[Arithmetic]()
-    for role in phase.reads:
+    for role in (role for role in phase.reads if role not in stage.block.unread(position)):
         sizes[stage.formats[role].kind if role in stage.formats else "plain"] += stage.read_bytes(role, _DTYPE)
     if memory := stage.block.memory():
         sizes["plain"] += phase.memory_values * memory.stored_as(_DTYPE).itemsize

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from transformers import PreTrainedConfig
 
 from monolane.blocks import CompressedAttention
@@ -61,7 +62,7 @@ def connection_stage(config: PreTrainedConfig, prefix: str, *, writes: bool = Tr
     rounds, floor = settings.count(config, "hc_sinkhorn_iters"), settings.positive(config.hc_eps, "hc_eps")
     block = HyperConnection(config.hidden_size, settings.norm_eps(config), writes, rounds, floor)
     names = {"mixer": f"{prefix}_fn", "base": f"{prefix}_base", "scale": f"{prefix}_scale"}
-    mixer = Stored(names["mixer"], (block.outputs, STREAMS * block.hidden), block.mixer_places())
+    mixer = Stored(names["mixer"], (block.outputs, STREAMS * block.hidden), block.mixer_places(), dtype=torch.float32)
     return Stage(block, names, layouts={"mixer": (mixer,)})
 
 

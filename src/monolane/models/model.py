@@ -47,6 +47,7 @@ class Stored:
     skipped: range = range(0)  # rows that the parameter goes without, and that have no place
     format: Format | None = None  # its own. The parameter's is wider if it has tensors in other formats too
     excerpt: Excerpt | None = None  # if so, `places` are those of its rows
+    dtype: torch.dtype | None = None  # of a vector as it is published, if the engine holds fewer bits of it
 
 
 @dataclass(frozen=True)
