@@ -8,15 +8,22 @@ import torch
 from typer.testing import CliRunner
 
 from monolane.backends import BackendOptions
+from monolane.backends.pytorch import TorchBackend
 from monolane.bench.shapes import SHAPES
 from monolane.bench.subject import open_pipeline
 from monolane.check.compare import forced_logits
+from monolane.checkpoint.folder import Checkpoint
 from monolane.cli import app
 from monolane.kernel.plan import Plan
 from monolane.kernel.target import Target
+from monolane.models import describe
 from monolane.models.model import Portion
 from monolane.models.sharding import split
-from tests.support.checkpoints import DEFAULTS, FAMILY_DEFAULTS
+from monolane.progress import silent
+from tests.backends.torch_rig import pages_of
+from tests.support.checkpoints import DEFAULTS, FAMILY_DEFAULTS, write_checkpoint
+from tests.support.deepseek_v4 import write_deepseek_v4
+from tests.support.latent import write_kimi_k25
 from tests.support.shapes import model_of
 
 BF16 = torch.bfloat16
@@ -83,6 +90,27 @@ def test_a_run_is_labelled_and_counts_its_own_bytes(tmp_path, name, flags, label
     assert 1 <= part["bytes_per_token"] * labels.get("rank_of", 1) / whole["bytes_per_token"] < 1.4
     text = bench(config, f"{usual} {flags}").stdout
     assert ("an upper bound" in text, "folded onto" in text) == ("rank_of" in labels, "stored_experts" in labels)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [write_kimi_k25, write_deepseek_v4, lambda folder: write_checkpoint(folder, "qwen4_exp")],
+    ids=["kimi", "deepseek_v4", "qwen4"],
+)
+def test_the_families_that_need_them_take_both_at_once(tmp_path, write):
+    flags = "--random-weights --backend torch --json --stored-experts 4 --rank-of 2"
+    row = json.loads(bench(str(write(tmp_path) / "config.json"), flags).stdout)
+    assert (row["stored_experts"], row["rank_of"], row["decode_tokens_per_s"] > 0) == (4, 2, True)
+
+
+def test_real_ranks_share_the_stored_experts_as_one_holds_them(tmp_path):
+    checkpoint = Checkpoint.open(config_of(tmp_path, "gpt_oss"), random_weights=True)
+    model, logits = replace(describe(checkpoint), portion=Portion(stored_experts=4)), []
+    for ranks in (1, 2):
+        options = BackendOptions(max_model_len=1024, tensor_parallel_size=ranks)
+        network = TorchBackend(model, checkpoint.tensors, torch.float32, options, silent).network
+        logits.append(network.logits(network.advance(range(20), 0, pages_of(network))))
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
