@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from monolane import fused
 from monolane.blocks.block import Batch, Fields, Layout, Phase, Replicated
 from monolane.blocks.residual import Residual, Streams
 from monolane.weights.parameters import Parameter, Weights
@@ -64,6 +65,13 @@ class HyperConnection(Connection):
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Residual:
         streams, base, scale = residual.streams(STREAMS), weights.vectors["base"], weights.vectors["scale"]
         mixer = weights.vectors["mixer"].view(self.hidden, -1, STREAMS, 4).permute(2, 0, 1, 3).flatten(2).flatten(0, 1)
+        if self.writes and fused.takes(mixer):
+            streams = streams.contiguous()
+            mixed = streams.flatten(1) @ mixer.float()
+            x, write, carry = fused.streams.hyper_connect(
+                streams, mixed, base, scale, self.eps, self.floor, self.rounds
+            )
+            return Residual(x, Streams(streams, write, carry))
         mixed = rms_norm(streams.flatten(1), (STREAMS * self.hidden,), eps=self.eps) @ mixer.float()
 
         def logits(part: int, first: int, end: int) -> Tensor:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from monolane import fused
 from monolane.blocks.block import Batch, Fields, Layout, Phase
 from monolane.blocks.compressor import Compressor
 from monolane.blocks.rope import rotate_tail
 from monolane.weights.parameters import Parameter, Weights, rms_norm
 
 NONE = -1  # in place of an entry, where a query sees fewer than would be chosen
-_PRODUCTS = 1 << 25  # of queries' heads with keys, that are held at a time
+_HELD_VALUES = 1 << 25  # at a time: scores or, without Triton, the products of queries' heads with keys
 _SLICE_FAN = 8  # each level of the kernel's selection leaves one candidate in so many
 
 
@@ -70,7 +71,8 @@ class Indexer:
                 pieces.append(self._visible(torch.arange(self.chosen, device=queries.device), chunk[2]))
                 continue
             (stored,) = span.load(batch.side_layers[keys.entries], 0)
-            all_keys, step = stored[0, :, 0].float(), max(1, _PRODUCTS // (self.heads * span.end))
+            all_keys, each_entry = stored[0, :, 0].contiguous(), 1 if fused.takes(stored) else self.heads
+            step = max(1, _HELD_VALUES // (each_entry * span.end))
             pieces += [self._best(all_keys, *some) for some in zip(*(each.split(step) for each in chunk), strict=True)]
         chosen = torch.cat(pieces).int()
         if batch.choices is not None:  # as in the kernel, only where there was a choice
@@ -78,14 +80,20 @@ class Indexer:
         return chosen
 
     def _best(self, keys: Tensor, queries: Tensor, factors: Tensor, counts: Tensor) -> Tensor:
-        scores = (factors.float()[:, None] @ (queries.float() @ keys.mT).relu_())[:, 0]
-        entries = torch.arange(len(keys), device=keys.device)
-        scores = scores.nan_to_num_().masked_fill_(entries >= counts[:, None], -torch.inf)
+        scores = self._scores(keys, queries, factors, counts)
         lowest = scores.topk(self.chosen, sorted=False).values.amin(dim=1, keepdim=True)
         above, tied = scores > lowest, scores == lowest
         wins = above | tied & (tied.cumsum(dim=1, dtype=torch.int32) <= self.chosen - above.sum(dim=1, keepdim=True))
         places = torch.arange(1, self.chosen + 1, dtype=torch.int32, device=keys.device).repeat(len(scores), 1)
         return self._visible(torch.searchsorted(wins.cumsum(dim=1, dtype=torch.int32), places), counts)
+
+    @staticmethod
+    def _scores(keys: Tensor, queries: Tensor, factors: Tensor, counts: Tensor) -> Tensor:
+        if fused.takes(keys):
+            return fused.index_scores.score(keys, queries.contiguous(), factors.contiguous(), counts)
+        scores = (factors.float()[:, None] @ (queries.float() @ keys.float().mT).relu_())[:, 0]
+        unseen = torch.arange(len(keys), device=keys.device) >= counts[:, None]
+        return scores.nan_to_num_(0, 0, 0).masked_fill_(unseen, -torch.inf)
 
     @staticmethod
     def _visible(entries: Tensor, counts: Tensor) -> Tensor:

@@ -51,6 +51,9 @@ class Residual:
         """[token, stream, hidden], joined by the last block's output. They start as copies of the embedding."""
         if (streams := self._streams) is None:
             return self.total()[:, None].expand(-1, count, -1)
+        write, carry, output = streams.write, streams.carry, self._output
+        if write is not None and carry is not None and output is not None and fused.takes(output):
+            return fused.streams.join(streams.values.contiguous(), write, carry, output.contiguous())
         values = streams.values if streams.carry is None else streams.carry.mT @ streams.values
         if streams.write is None or self._output is None:
             return values

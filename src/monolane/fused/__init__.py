@@ -16,22 +16,46 @@ from torch import Tensor
 from monolane.errors import MonolaneError
 
 if TYPE_CHECKING:  # they import Triton, so at run time they appear only once `takes` has said yes
-    from monolane.fused import deltanet, entry_lists, experts, latent, pages, routing, rows, tiles
+    from monolane.fused import (
+        deltanet,
+        entry_lists,
+        experts,
+        index_scores,
+        latent,
+        pages,
+        routing,
+        rows,
+        streams,
+        tiles,
+    )
 
 __all__ = [
     "deltanet",
     "entry_lists",
     "experts",
+    "index_scores",
     "is_hopper",
     "latent",
     "pages",
     "routing",
     "rows",
+    "streams",
     "takes",
     "takes_in_place",
     "tiles",
 ]
-TRITON_MODULES = ("deltanet", "entry_lists", "experts", "latent", "pages", "routing", "rows", "tiles")
+TRITON_MODULES = (
+    "deltanet",
+    "entry_lists",
+    "experts",
+    "index_scores",
+    "latent",
+    "pages",
+    "routing",
+    "rows",
+    "streams",
+    "tiles",
+)
 
 
 def takes(x: Tensor) -> bool:

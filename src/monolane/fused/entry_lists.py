@@ -85,7 +85,7 @@ def _attend(
         pages, count = more_pages + tl.load(more_tables + token), tl.load(more_counts + token)
         for start in range(0, count, STEP):
             order = start + tl.arange(0, STEP)
-            listed = tl.load(chosen + token * choices + order, (order < count) & (choices > 0), other=0)
+            listed = tl.load(chosen + token * choices + order, order < tl.minimum(count, choices), other=0)
             entries = _gather(
                 more_rows, pages, tl.where(choices > 0, listed, order), order < count, MORE_PAGE, DIM, PADDED
             )
