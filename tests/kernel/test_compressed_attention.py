@@ -2,10 +2,12 @@
 
 import math
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 
+from monolane.backends.startup_check import StartupCheck
 from monolane.bench.shapes import shape_folder
 from monolane.check.compare import Reference, dictate
 from monolane.checkpoint.folder import Checkpoint
@@ -161,3 +163,10 @@ def test_a_turn_that_resumes_from_the_kernels_own_entries_is_within_the_bound(v4
             cached_tokens = dictate(engine, request)
     comparison = Reference.compute(checkpoint, tokens, 8, backend.dtype, backend.device, routes).compare(logits)
     assert (cached_tokens, comparison.passed) == (128, True), comparison
+
+
+def test_it_passes_the_start_up_check_that_several_gpus_get(v4):
+    _, backend = v4
+    assert (
+        StartupCheck(backend.network, backend.dtype, partial(backend.kernel.launch, backend._weights)).fault() is None
+    )
