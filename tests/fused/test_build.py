@@ -23,6 +23,7 @@ KERNELS = {
     "long products": [gemm.kernel(16, True, BF16), gemm.kernel(0, False, BF16)],
     "attention": [paged_attention.kernel(4, 8, size, 16, BF16) for size in paged_attention.BLOCKINGS],
     "attention in fp8": [paged_attention.kernel(4, 8, size, 32, BF16, fp8=True) for size in paged_attention.BLOCKINGS],
+    "masked attention": [paged_attention.kernel(2, 8, 256, 16, BF16, masked=True)],
     "latent attention": [latent_attention.kernel(20, 512, 64, 16, BF16)],
 }
 

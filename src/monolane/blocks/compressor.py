@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from monolane import fused
 from monolane.blocks.block import Batch, Fields, Layout
 from monolane.blocks.rope import Rope, rotate_tail
 from monolane.memory.kinds import Paged, Span
@@ -66,6 +67,10 @@ class Compressor:
 
     def remember(self, weights: Weights, inputs: Tensor, batch: Batch) -> None:
         """Stores the batch's inputs, and the entries that they complete."""
+        if fused.takes(inputs):
+            gains, bias = weights.vectors[f"{self.name}_norm"], weights.vectors.get(f"{self.name}_gate_bias")
+            fused.compressor.remember(self, inputs, gains, bias, batch)
+            return
         spans, kept = batch.spans[self.inputs], batch.side_layers[self.inputs]
         for span, own, target in zip(spans.each, inputs.split(spans.counts), self.entry_spans(batch), strict=True):
             span.store(kept, own[:, None])

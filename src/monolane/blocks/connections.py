@@ -115,9 +115,12 @@ class GatedConnection(Connection):
         return {"down": layout.projection("down", self.eps), "up": layout.projection("up"), "writes": self.writes}
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Residual:
-        streams, gains = residual.streams(STREAMS), weights.vectors["norm"]
-        normed = rms_norm(streams, (self.hidden,), eps=self.eps).flatten(1).mul_(gains).to(gains.dtype)
-        inner = weights.matrices["down"].multiply(normed).div_(STREAMS)
-        gates = weights.matrices["up"].multiply(silu(inner[:, : self.rank])).sigmoid_()
-        x = gates.mul_(normed).unflatten(1, (STREAMS, -1)).mean(dim=1)
-        return Residual(x, Streams(streams, inner[:, self.rank :].float().sigmoid_().mul_(2) if self.writes else None))
+        normed = residual.normalized_streams(STREAMS, weights.vectors["norm"], self.eps)
+        inner, up = weights.matrices["down"].multiply(normed), weights.matrices["up"]
+        if fused.takes(normed):
+            activations, write = fused.gated_streams.activate(inner, self.rank, STREAMS)
+            x = fused.gated_streams.gated_mean(up.multiply(activations), normed, STREAMS)
+        else:
+            activations, write = silu(inner.div_(STREAMS)[:, : self.rank]), 2 * inner[:, self.rank :].float().sigmoid()
+            x = up.multiply(activations).sigmoid_().mul_(normed).unflatten(1, (STREAMS, -1)).mean(dim=1)
+        return Residual(x, Streams(residual.streams(STREAMS), write if self.writes else None))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from monolane import fused
 from monolane.blocks.attention import Attention
 from monolane.blocks.block import Batch, Fields, Layout, Phase
 from monolane.blocks.indexer import NONE, Indexer
@@ -56,7 +57,7 @@ class IndexedAttention(Attention):
         return {**super().spec(layout), "index": index, "indexer": self.indexer.spec(layout)}
 
     def replayable(self, weights: Weights) -> bool:
-        return False
+        return fused.takes(weights.vectors["q_norm"])
 
     def remember(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> None:
         super().remember(weights, residual, batch, memory)
@@ -67,9 +68,21 @@ class IndexedAttention(Attention):
         chosen = self.indexer.choose(weights, self._index(weights, residual, batch), None, batch)
         assert gates is not None
         spans = batch.spans[self.memory()]
-        chunks = zip(spans.each, queries.split(spans.counts), chosen.split(spans.counts), strict=True)
-        rows = torch.cat([self._attend_to_chosen(memory, *chunk) for chunk in chunks]).flatten(1)
-        rows = gates.float().sigmoid_().mul_(rows).to(rows.dtype)
+        if self.replayable(weights):
+            rows = fused.chosen_keys.attend(
+                queries,
+                gates,
+                chosen,
+                self.indexer.keys.stride,
+                memory,
+                spans,
+                batch.positions,
+                super().replayable(weights),
+            )
+        else:
+            chunks = zip(spans.each, queries.split(spans.counts), chosen.split(spans.counts), strict=True)
+            rows = torch.cat([self._attend_to_chosen(memory, *chunk) for chunk in chunks]).flatten(1)
+            rows = gates.float().sigmoid_().mul_(rows).to(rows.dtype)
         return weights.matrices["out"].multiply(rows, weights.vectors.get("out_bias"))
 
     def _index(self, weights: Weights, residual: Residual, batch: Batch) -> Tensor:

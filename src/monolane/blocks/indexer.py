@@ -12,7 +12,7 @@ from monolane.blocks.rope import rotate_tail
 from monolane.weights.parameters import Parameter, Weights, rms_norm
 
 NONE = -1  # in place of an entry, where a query sees fewer than would be chosen
-_HELD_VALUES = 1 << 25  # at a time: scores or, without Triton, the products of queries' heads with keys
+_PRODUCTS = 1 << 25  # of queries' heads with keys, that PyTorch holds at a time
 _SLICE_FAN = 8  # each level of the kernel's selection leaves one candidate in so many
 
 
@@ -59,9 +59,19 @@ class Indexer:
         `queries` is [token, heads * dim], not yet normalised or rotated, and `head_weights` [token, heads].
         """
         keys, queries = self.keys, queries.unflatten(1, (self.heads, -1))
-        if self.normed:
-            queries = rms_norm(queries, weights.vectors["index_query_norm"], keys.eps)
-        queries = rotate_tail(queries, batch.rope_tables[keys.rope][batch.positions])
+        gains, turns = weights.vectors.get("index_query_norm"), batch.rope_tables[keys.rope]
+        if fused.takes(queries):
+            queries = fused.compressor.prepare_queries(queries, gains, keys.eps, turns, batch.positions)
+            chosen = fused.indexer.choose(self, queries, head_weights, batch)
+        else:
+            queries = queries if gains is None else rms_norm(queries, gains, keys.eps)
+            chosen = self._choose(rotate_tail(queries, turns[batch.positions]), head_weights, batch)
+        if batch.choices is not None:  # as in the kernel, only where there was a choice
+            batch.choices.copy_(chosen.where((batch.positions[:, None] + 1) // keys.stride > self.chosen, NONE))
+        return chosen
+
+    def _choose(self, queries: Tensor, head_weights: Tensor | None, batch: Batch) -> Tensor:
+        keys = self.keys
         factors = torch.ones_like(queries[:, :, 0]) if head_weights is None else head_weights
         rows = (queries, factors, (batch.positions + 1) // keys.stride)
         chunks = zip(*(each.split(batch.spans[keys.entries].counts) for each in rows), strict=True)
@@ -71,29 +81,19 @@ class Indexer:
                 pieces.append(self._visible(torch.arange(self.chosen, device=queries.device), chunk[2]))
                 continue
             (stored,) = span.load(batch.side_layers[keys.entries], 0)
-            all_keys, each_entry = stored[0, :, 0].contiguous(), 1 if fused.takes(stored) else self.heads
-            step = max(1, _HELD_VALUES // (each_entry * span.end))
+            all_keys, step = stored[0, :, 0].float(), max(1, _PRODUCTS // (self.heads * span.end))
             pieces += [self._best(all_keys, *some) for some in zip(*(each.split(step) for each in chunk), strict=True)]
-        chosen = torch.cat(pieces).int()
-        if batch.choices is not None:  # as in the kernel, only where there was a choice
-            batch.choices.copy_(chosen.where(rows[2][:, None] > self.chosen, NONE))
-        return chosen
+        return torch.cat(pieces).int()
 
     def _best(self, keys: Tensor, queries: Tensor, factors: Tensor, counts: Tensor) -> Tensor:
-        scores = self._scores(keys, queries, factors, counts)
+        scores = (factors.float()[:, None] @ (queries.float() @ keys.mT).relu_())[:, 0]
+        unseen = torch.arange(len(keys), device=keys.device) >= counts[:, None]
+        scores = scores.nan_to_num_(0, 0, 0).masked_fill_(unseen, -torch.inf)
         lowest = scores.topk(self.chosen, sorted=False).values.amin(dim=1, keepdim=True)
         above, tied = scores > lowest, scores == lowest
         wins = above | tied & (tied.cumsum(dim=1, dtype=torch.int32) <= self.chosen - above.sum(dim=1, keepdim=True))
         places = torch.arange(1, self.chosen + 1, dtype=torch.int32, device=keys.device).repeat(len(scores), 1)
         return self._visible(torch.searchsorted(wins.cumsum(dim=1, dtype=torch.int32), places), counts)
-
-    @staticmethod
-    def _scores(keys: Tensor, queries: Tensor, factors: Tensor, counts: Tensor) -> Tensor:
-        if fused.takes(keys):
-            return fused.index_scores.score(keys, queries.contiguous(), factors.contiguous(), counts)
-        scores = (factors.float()[:, None] @ (queries.float() @ keys.float().mT).relu_())[:, 0]
-        unseen = torch.arange(len(keys), device=keys.device) >= counts[:, None]
-        return scores.nan_to_num_(0, 0, 0).masked_fill_(unseen, -torch.inf)
 
     @staticmethod
     def _visible(entries: Tensor, counts: Tensor) -> Tensor:

@@ -61,7 +61,16 @@ class Residual:
 
     def join(self, count: int) -> None:
         """Joins the last block's output to the streams now. The next one's is then left `unjoined`."""
-        self._streams, self._output = Streams(self.streams(count)), None
+        self._streams, self._output = Streams(self.streams(count).contiguous()), None
+
+    def normalized_streams(self, count: int, gains: Tensor, eps: float) -> Tensor:
+        """Joins the last block's output, and returns each stream through its own norm, side by side."""
+        if fused.takes(gains) and (streams := self._streams) and streams.carry is None:
+            output, self._streams, self._output = self._output, Streams(streams.values), None
+            return fused.gated_streams.join_and_normalize(streams.values, streams.write, output, gains, eps)
+        self.join(count)
+        values = self.streams(count)
+        return torch.nn.functional.rms_norm(values, values.shape[2:], eps=eps).flatten(1).mul_(gains).to(gains.dtype)
 
     @property
     def unjoined(self) -> Tensor:

@@ -17,10 +17,13 @@ from monolane.errors import MonolaneError
 
 if TYPE_CHECKING:  # they import Triton, so at run time they appear only once `takes` has said yes
     from monolane.fused import (
+        chosen_keys,
+        compressor,
         deltanet,
         entry_lists,
         experts,
-        index_scores,
+        gated_streams,
+        indexer,
         latent,
         pages,
         routing,
@@ -30,10 +33,13 @@ if TYPE_CHECKING:  # they import Triton, so at run time they appear only once `t
     )
 
 __all__ = [
+    "chosen_keys",
+    "compressor",
     "deltanet",
     "entry_lists",
     "experts",
-    "index_scores",
+    "gated_streams",
+    "indexer",
     "is_hopper",
     "latent",
     "pages",
@@ -45,10 +51,13 @@ __all__ = [
     "tiles",
 ]
 TRITON_MODULES = (
+    "chosen_keys",
+    "compressor",
     "deltanet",
     "entry_lists",
     "experts",
-    "index_scores",
+    "gated_streams",
+    "indexer",
     "latent",
     "pages",
     "routing",

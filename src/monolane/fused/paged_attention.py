@@ -18,8 +18,9 @@ _NO_WINDOW = 1 << 30
 
 class _Arguments(ctypes.Structure):
     _fields_ = hopper.fields(
-        pointers="queries cache chunks pages sinks key_scales value_scales gates out partial_sums arrivals lane_bytes",
-        integers="lanes rows chunk_count gate_stride window partial_units",
+        pointers="queries cache chunks pages sinks key_scales value_scales gates mask out "
+        "partial_sums arrivals lane_bytes",
+        integers="lanes rows chunk_count gate_stride mask_stride window partial_units",
         floats="scale",
     )
 
@@ -35,11 +36,13 @@ def attend(
     scales: tuple[Tensor, Tensor] | None = None,
     dtype: torch.dtype | None = None,
     score_scale: float | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """[token, head * head_dim] from `queries` of [token, head, head_dim]. `chunks` and `pages` are those of `Spans`.
 
     The sigmoid of any `gates`, whose rows need not be contiguous, multiplies the result. Padding is not written.
     Without a `score_scale`, the scores are divided by the root of the head's size.
+    A `mask` is int32 [token, word], with a bit for each position that the token may see. It goes with no window.
     If `layer` has a first axis of lanes, each lane has its own run of the batch's rows.
     An FP8 layer's keys and values may have `scales` for each head. Its queries are best given in FP16, and `dtype` is
     then the model's type, in which the result is.
@@ -53,18 +56,21 @@ def attend(
     partial_sums, arrivals = hopper.workspace(queries.device)
     unit_bytes = BLOCKINGS[head_dim][0] * 64 * (head_dim + 8) * 4  # see `join_splits`
     arguments = _Arguments(
-        *map(address, (queries, layer, chunks, pages, sinks, key_scales, value_scales, gates, out)),
+        *map(address, (queries, layer, chunks, pages, sinks, key_scales, value_scales, gates, mask, out)),
         *map(address, (partial_sums, arrivals)),
         lane_bytes=layer.nbytes // lane_count,
         lanes=lane_count,
         rows=tokens // lane_count,
         chunk_count=chunks.shape[0],
         gate_stride=0 if gates is None else gates.stride(0),
+        mask_stride=0 if mask is None else mask.stride(0),
         window=min(window or _NO_WINDOW, _NO_WINDOW),
         partial_units=partial_sums.nbytes // unit_bytes,
         scale=math.log2(math.e) * (score_scale or 1 / math.sqrt(head_dim)),
     )
-    built = kernel(kv_heads, heads // kv_heads, head_dim, 16 * blocks, out.dtype, fp8=layer.dtype.itemsize == 1)
+    built = kernel(
+        kv_heads, heads // kv_heads, head_dim, 16 * blocks, out.dtype, layer.dtype.itemsize == 1, mask is not None
+    )
     hopper.load(built, queries.device)(hopper.sm_count(queries.device), arguments)
     return out
 
@@ -75,9 +81,17 @@ def query_dtype(layer: Tensor) -> torch.dtype:
 
 
 @cache
-def kernel(kv_heads: int, group: int, head_dim: int, page_tokens: int, dtype: torch.dtype, fp8: bool = False) -> Kernel:
+def kernel(
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    page_tokens: int,
+    dtype: torch.dtype,
+    fp8: bool = False,
+    masked: bool = False,
+) -> Kernel:
     shape = {"kv_heads": kv_heads, "group": group, "head_dim": head_dim, "page_tokens": page_tokens}
-    types = {"fp8": fp8, "bfloat16": dtype == torch.bfloat16}
+    types = {"fp8": fp8, "bfloat16": dtype == torch.bfloat16, "masked": masked}
     blocking = dict(zip(("consumers", "keys", "stages", "producer_registers"), BLOCKINGS[head_dim], strict=True))
     spec = tuple((shape | types | blocking).items())
     return Kernel("Attention", spec, torch.float16 if fp8 else dtype, tuple({head_dim, blocking["keys"]}))

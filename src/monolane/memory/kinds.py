@@ -146,9 +146,10 @@ class Spans:
         return (((rows >= first_rows) & (rows < first_rows + counts)) * starts).sum(dim=1)
 
     def places_before(self, positions: Tensor, age: int, page_tokens: int) -> Tensor:
-        """As `places`, for the position so far before each token's, or else for position 0."""
+        """As `places`, for the position so far before each token's, or else for position 0. Padding gets place 0."""
         earlier = (positions - age).clamp_(min=0)
-        return self.pages[self.first_pages + earlier // page_tokens] * page_tokens + earlier % page_tokens
+        pages = self.pages[self.first_pages + earlier // page_tokens].masked_fill_(positions < 0, 0)
+        return pages * page_tokens + earlier % page_tokens
 
     def scatter(self, entries: Tensor, positions: Tensor, rows: Tensor) -> None:
         """Writes each token's row to its place in `entries`. Padding repeats the first token's."""

@@ -20,6 +20,7 @@ struct AttentionSpec {
   int page_tokens;
   bool fp8;       // the cache holds E4M3 codes
   bool bfloat16;  // the model's type, which is that of the output, the gates, the sinks and the scales
+  bool masked;
   int consumers;  // warpgroups, with 64 queries each
   int keys;       // in a tile
   int stages;
@@ -35,6 +36,7 @@ struct AttentionArguments {
   const u16* key_scales;  // for each KV head: what its codes are multiplied by, if not by 1
   const u16* value_scales;
   const u16* gates;  // [row, head, dimension] with `gate_stride` between rows. Their sigmoid multiplies the output
+  const u32* mask;   // [row, word] with `mask_stride` between rows: a bit for each position that the row may see
   u16* out;
   Four<float>* partial_sums;
   int* arrivals;
@@ -43,6 +45,7 @@ struct AttentionArguments {
   int rows;
   int chunk_count;
   int gate_stride;
+  int mask_stride;
   int window;
   int partial_units;  // how many units `partial_sums` has room for
   float scale;        // with log2(e)
@@ -252,13 +255,23 @@ struct Attention {
       // Every query of the warp sees all of a tile that starts between these.
       const int first_whole = from_first_lane(unit.position_of(warp * 16 + 15) + 1 - arguments.window);
       const int last_whole = from_first_lane(unit.position_of(warp * 16) + 1 - S.keys);
+      u32 allowed[2][S.keys / 32];
+      const auto load_mask = [&](int key) {
+        UNROLLED for (int row = 0; row < 2 && S.masked; ++row) {
+          const u32 first =
+              (unit.chunk.first_row - unit.chunk.start + positions[row]) * arguments.mask_stride + key / 32;
+          UNROLLED for (int word = 0; word < S.keys / 32; ++word) allowed[row][word] = arguments.mask[first + word];
+        }
+      };
       const auto weigh = [&](int key) {
         pin(scores);
         done_with(keys);
+        if (S.masked) Softmax::mask(scores, allowed);
         if (key < first_whole || key > last_whole) Softmax::mask(scores, positions, key, arguments.window);
         softmax.exponentiate(scores, scale, fades);
       };
 
+      load_mask(unit.first_key);
       queries.wait_until_full();
       keys.wait_until_full();
       start_scores(scores, keys, warpgroup);
@@ -267,6 +280,7 @@ struct Attention {
       Softmax::round_weights(weights, scores);
       if (unit.first_key + S.keys < unit.end_key) keys.wait_until_full();
       ROLLED for (int key = unit.first_key + S.keys; key < unit.end_key; key += S.keys) {
+        load_mask(key);
         take_turn();
         start_scores(scores, keys, warpgroup);
         values.wait_until_full();

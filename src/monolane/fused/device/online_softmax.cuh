@@ -24,6 +24,14 @@ struct OnlineSoftmax {
     }
   }
 
+  // The same for a bit for each key of the tile.
+  static DEVICE void mask(float (&scores)[KEYS / 2], const u32 (&allowed)[2][KEYS / 32]) {
+    UNROLLED for (int i = 0; i < KEYS / 2; ++i) {
+      const u32 own = allowed[i / 2 % 2][i / 16] >> lane_index() % 4 * 2;
+      if (!(own >> (i / 4 % 4 * 8 + i % 2) & 1)) scores[i] = as_float(0xff800000);
+    }
+  }
+
   // Turns the scores into weights. The sums so far must then `fade`.
   DEVICE void exponentiate(float (&scores)[KEYS / 2], float scale, float (&fades)[2]) {
     UNROLLED for (int row = 0; row < 2; ++row) {
