@@ -64,7 +64,7 @@ QWEN4_TEMPLATE = """
 {%- set effort = reasoning_effort | default('off' if enable_thinking is false else 'high') %}
 {%- if effort not in ['off', 'low', 'high', 'xhigh'] %}{{ raise_exception('effort') }}{% endif %}
 {%- if enable_thinking is defined and enable_thinking == (effort == 'off') %}{{ raise_exception('both') }}{% endif -%}
-<|im_start|>system\nEffort: {{ effort }}.{{ tools | tojson if tools }}<|im_end|>
+<|im_start|>system\nReasoning effort is set to {{ effort }}.{{ tools | tojson if tools }}<|im_end|>
 {% for m in messages %}<|im_start|>{{ m.role }}
 {{ '<think>' ~ m.reasoning_content ~ '</think>' if m.role == 'assistant' }}{{ m.content }}
   {%- for call in m.tool_calls %}{{ '\\n' if not loop.first }}<tool_call>\n<function={{ call.function.name }}>

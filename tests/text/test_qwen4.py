@@ -28,7 +28,7 @@ ASKED = [{"role": "user", "content": "Go."}]
 )
 def test_every_apis_effort_is_one_that_the_template_takes(family, sent, effort):
     prompt, thinking = family("qwen4")[1].render(ASKED, (), sent)
-    assert re.search(r"Effort: (\w+)", prompt)[1] == effort
+    assert re.search(r"effort is set to (\w+)", prompt)[1] == effort
     assert thinking is (Thinking.OVER if effort == "off" else Thinking.OPEN)
 
 

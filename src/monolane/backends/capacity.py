@@ -12,7 +12,7 @@ import torch
 
 from monolane.backends.options import BackendOptions
 from monolane.errors import MonolaneError
-from monolane.memory.sizes import LEAST_SLOTS, Capacity
+from monolane.memory.sizes import LEAST_SLOTS, CacheSizes, Capacity
 from monolane.models.model import Model
 from monolane.peers import ALONE, Peers
 
@@ -21,7 +21,7 @@ GPU_WORKING_BYTES = 2 * _GB  # a prefill's activations and graphs, a load's slab
 _CPU_WORKING_BYTES = _GB // 2  # chunks are shorter there
 _GPU_MIN_POOL_BYTES = _GB  # short contexts still get a useful prefix cache
 _CPU_MAX_POOL_BYTES = 2 * _GB  # the host's memory has other users
-USEFUL_CONTEXTS = 2  # a cache for a conversation and its side requests is worth more than a lookup table on the GPU
+_USEFUL_CONTEXTS = 2
 
 
 def plan_capacity(
@@ -46,17 +46,22 @@ def plan_capacity(
         return replace(capacity, offloadable_bytes=table_bytes, offloaded=device.type != "cuda")
     without = plan(weight_bytes)
     if options.table_memory == "auto":
-        useful_pages = min(without.page_count, USEFUL_CONTEXTS * -(-without.max_positions // without.page_tokens))
+        cache = model.cache_sizes(dtype, options.max_model_len, peers.count)
         with suppress(MonolaneError):
-            if (capacity := plan(weight_bytes + table_bytes)).page_count >= useful_pages:
-                return replace(capacity, offloadable_bytes=table_bytes)
+            plan(weight_bytes + table_bytes + (0 if options.kv_cache_gb else useful_cache_bytes(cache)))
+            return replace(plan(weight_bytes + table_bytes), offloadable_bytes=table_bytes)
     needed, free = peers.count * (table_bytes + _CPU_WORKING_BYTES), peers.least(free_bytes(torch.device("cpu")))
     if needed > free:
         raise MonolaneError(
             f"the model does not fit in host memory: its lookup table needs {_gb(needed)} there, and {_gb(free)} is "
-            "free; if the GPU has room for it, set table_memory=gpu or lower max_model_len"
+            "free; if the GPU has room for it, set table_memory=gpu"
         )
     return replace(without, offloadable_bytes=table_bytes, offloaded=True)
+
+
+def useful_cache_bytes(cache: CacheSizes) -> int:
+    """Room for a second conversation or for side requests, which is worth more than a lookup table on the GPU."""
+    return cache.size_bytes(_USEFUL_CONTEXTS * cache.context_pages, LEAST_SLOTS)
 
 
 def _plan_beside(

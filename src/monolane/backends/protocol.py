@@ -44,7 +44,7 @@ class BackendInfo:
     def __str__(self) -> str:
         table_gb = self.ranks * self.capacity.offloadable_bytes / 1e9
         place = "in host memory" if self.capacity.offloaded else "on the GPU"
-        table = f", with its lookup table of {table_gb:.3g} GB {place}" if table_gb else ""
+        table = f", with its lookup table of {table_gb:,.1f} GB {place}" if table_gb else ""
         return f"{self.name} on {self.device_name}{table}" + (f" ({self.note})" if self.note else "")
 
 

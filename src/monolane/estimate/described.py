@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from monolane.backends.capacity import GPU_WORKING_BYTES
+from monolane.backends.capacity import GPU_WORKING_BYTES, useful_cache_bytes
 from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
 from monolane.blocks.block import Phase
 from monolane.checkpoint.folder import Checkpoint
@@ -75,6 +75,16 @@ class Described:
         cache = self._shard.cache_sizes(_DTYPE, context, self.gpus)
         pages = cache.context_pages if context else 1
         return self._weight_bytes + cache.size_bytes(pages, LEAST_SLOTS) + GPU_WORKING_BYTES
+
+    @property
+    def table_bytes(self) -> int:
+        """Of its offloadable parameters, which `memory_bytes` leaves out. The GPUs divide them."""
+        return self.model.local_offloadable_bytes(_DTYPE, 1)
+
+    def holds_table(self, free_bytes: int) -> bool:
+        """Whether GPUs with so much memory would, if no option said otherwise."""
+        cache_bytes = useful_cache_bytes(self._shard.cache_sizes(_DTYPE, None, self.gpus))
+        return self.memory_bytes(0) + self._shard.local_offloadable_bytes(_DTYPE, self.gpus) + cache_bytes <= free_bytes
 
     @cached_property
     def _shard(self) -> Model:

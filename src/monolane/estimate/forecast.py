@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Literal
 
 from monolane.errors import MonolaneError
+from monolane.estimate.described import Described
 from monolane.estimate.opening import Workload
 from monolane.estimate.timing import ALL_REDUCE_US, FITTED_CARD, token_us
 from monolane.kernel.cards import Card
@@ -25,6 +27,8 @@ class Estimate:
     memory_bytes: int | None  # on each GPU; None if the GPUs cannot share the model
     fits: bool | None  # None if the card's memory is not known
     max_context: int | None  # 0 if nothing fits; None if the memory or the model's cache is not known
+    table_bytes: int  # of a lookup table that may stay in host memory, and that `memory_bytes` leaves out
+    table_memory: Literal["gpu", "host"] | None  # None if there is none, or the card's memory is not known
     ceiling_tokens_per_s: float
     expected_tokens_per_s: float | None  # None if the GPUs cannot share the model, unless an MBU was given
     mbu: float | None
@@ -56,6 +60,10 @@ def forecast(workload: Workload, card: Card, context: int = 0, mbu: float | None
         fits, max_context = False if too_long else None, None
     else:
         fits, max_context = memory_bytes <= card.free_bytes and not too_long, _max_context(workload, card.free_bytes)
+    table_bytes, table_memory = _table(workload, card.free_bytes if memory_bytes else None)
+    if table_bytes:
+        place = {"gpu": "goes on the GPU too", "host": "stays in host memory", None: "may stay in host memory"}
+        notes.append(f"its lookup table of {table_bytes / 1e9:,.1f} GB {place[table_memory]}")
     on_hardware = hardware_notes(card, workload.gpus, mbu)
     expected = fitted if mbu is None else mbu * ceiling
     return Estimate(
@@ -69,6 +77,8 @@ def forecast(workload: Workload, card: Card, context: int = 0, mbu: float | None
         memory_bytes=memory_bytes,
         fits=fits,
         max_context=max_context,
+        table_bytes=table_bytes,
+        table_memory=table_memory,
         ceiling_tokens_per_s=ceiling,
         expected_tokens_per_s=expected,
         mbu=mbu or (expected and expected / ceiling),
@@ -89,6 +99,12 @@ def hardware_notes(card: Card, gpus: int, mbu: float | None) -> list[str]:
         assumed = f", and {ALL_REDUCE_US:g} microseconds for an all-reduce is an assumption" if mbu is None else ""
         notes.append(f"we have never measured several GPUs{assumed}")
     return notes
+
+
+def _table(workload: Workload, free_bytes: int | None) -> tuple[int, Literal["gpu", "host"] | None]:
+    if not isinstance(workload, Described) or not workload.table_bytes:
+        return 0, None
+    return workload.table_bytes, None if free_bytes is None else "gpu" if workload.holds_table(free_bytes) else "host"
 
 
 def _max_context(workload: Workload, free_bytes: int) -> int | None:
