@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def remember(compressor: "Compressor", inputs: Tensor, gains: Tensor, bias: Tensor | None, batch: "Batch") -> None:
     """See `Compressor.remember`. The rows of `inputs` need not be contiguous."""
     (tokens, width), kinds = inputs.shape, (compressor.inputs, compressor.entries)
-    (kept, entries), (spans, targets) = ([each[kind] for kind in kinds] for each in (batch.side_layers, batch.spans))
+    kept, entries = (batch.side_layers[kind] for kind in kinds)
+    spans, targets = (batch.spans[kind] for kind in kinds)
     _keep[(tokens,)](
         inputs, batch.positions, spans.places, kept, inputs.stride(0), width, triton.next_power_of_2(width)
     )
