@@ -114,6 +114,9 @@ class DraftLatentAttention(LatentAttention):
     def memory(self) -> Paged:
         return replace(super().memory(), drafter=True, lookahead=1)
 
+    def spec(self, layout: Layout) -> Fields:
+        return {**super().spec(layout), "longest_span": 1}
+
 
 @dataclass(frozen=True)
 class ConvOut(Replicated, DraftsOnly):

@@ -16,8 +16,9 @@ struct LatentAttentionSpec {
   Projection out;
   long long entry_norm;
   float entry_eps;
-  int rope;     // its index among the launch's
-  float scale;  // of the scores, for a softmax in base 2
+  int rope;                    // its index among the launch's
+  float scale;                 // of the scores, for a softmax in base 2
+  int longest_span = COLUMNS;  // that it attends from
 };
 
 // RoPE turns neighbouring dimensions here. `turns` points at the pair's cosine, in a position's row of the table.

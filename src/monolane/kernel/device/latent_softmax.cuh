@@ -32,7 +32,8 @@ struct LatentScratch {
     Sums scores[LATENT_EIGHTS][WARPS][LANES];
   };
   Operand weights[LATENT_EIGHTS][OPERAND_LANES];
-  Pack<float, 2> fades[LATENT_EIGHTS][4];  // of the sums so far, for each two queries
+  Pack<float, 2> fades[LATENT_EIGHTS][4];    // of the sums so far, for each two queries
+  Pack<float, 2> factors[LATENT_EIGHTS][4];  // that make means of the last sums
 };
 
 // All consumers call each method together.
@@ -89,42 +90,47 @@ class LatentSoftmax {
     sync_consumers();
     loaded();
 
-    Tile ones;
-    UNROLL for (u32& pair : ones.at) pair = Half::pack(1, 1);
     UNROLL for (int eight = 0; eight < EIGHTS; ++eight) {
       if (eight > 0 && 8 * eight >= count_) break;
       const Operand weights = state.weights[eight][self.operand_lane()];
       const Pack<float, 2> fades = state.fades[eight][self.lane % 4];
-      UNROLL for (int turn = 0; turn <= VALUE_TURNS; ++turn) {
+      UNROLL for (int turn = 0; turn < VALUE_TURNS; ++turn) {
         Sums& sums = sums_[eight][turn];
         UNROLL for (int i = 0; i < LANE_SUMS; ++i) sums.at[i] *= fades.at[i % 2];
-        Half::accumulate(sums, turn < VALUE_TURNS ? values[turn % VALUE_TURNS] : ones, weights);
+        Half::accumulate(sums, values[turn], weights);
       }
     }
   }
 
   template <int HEADS, int SPLITS>
   DEVICE void send(const Consumer& self, LatentPartials<HEADS, VALUE_DIM, SPLITS>& partials, u32 split) const {
+    LatentScratch& state = scratch<LatentScratch>();
+    if (8 * self.warp < count_) {
+      Pack<float, 2> factors;
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float total = lanes_sum<4, LANES>(totals_[i]);
+        factors.at[i] = total == 0 ? 0 : fast_divide(1, total);
+        const u32 query = 8 * self.warp + self.lane % 4 * 2 + i;
+        if (self.lane >= 8 || query >= count_) continue;
+        u64* word = partials.weights[first_ + query][split] + self.lane / 4;
+        monolane::send(word, as_bits(self.lane < 4 ? peaks_[i] : total), self.round);
+      }
+      if (self.lane < 4) state.factors[self.warp][self.lane] = factors;
+    }
+    sync_consumers();
+
     constexpr int QUERY_WORDS = SPLITS * VALUE_DIM / 2;
     const u32 own = self.operand_lane() / 4;
     u64* words = partials.means[0][split] + (first_ + own) * QUERY_WORDS + self.warp * 8 + self.lane % 4;
     UNROLL for (int eight = 0; eight < EIGHTS; ++eight) {
       if (eight > 0 && 8 * eight >= count_) break;
-      const Sums& totals = sums_[eight][VALUE_TURNS];
-      float factors[2];
-      UNROLL for (int i = 0; i < 2; ++i) {
-        factors[i] = totals.at[i] == 0 ? 0 : fast_divide(1, totals.at[i]);
-        const u32 query = 8 * eight + self.lane % 4 * 2 + i;
-        if (self.warp != eight || self.lane >= 8 || query >= count_) continue;
-        u64* word = partials.weights[first_ + query][split] + self.lane / 4;
-        monolane::send(word, as_bits(self.lane < 4 ? peaks_[i] : totals.at[i]), self.round);
-      }
+      const Pack<float, 2> factors = state.factors[eight][self.lane % 4];
       UNROLL for (int turn = 0; turn < VALUE_TURNS; ++turn) {
         if (!has_step<VALUE_DIM>(self, turn)) break;
         const Sums& sums = sums_[eight][turn];
         Pack<u32, LANE_ROWS> pairs;
         UNROLL for (int i = 0; i < LANE_ROWS; ++i) {
-          pairs.at[i] = Fp16::pack(sums.at[2 * i] * factors[0], sums.at[2 * i + 1] * factors[1]);
+          pairs.at[i] = Fp16::pack(sums.at[2 * i] * factors.at[0], sums.at[2 * i + 1] * factors.at[1]);
         }
         const Operand means = to_operand(self.lane, pairs);
         if (8 * eight + own >= count_ || self.lane >= OPERAND_LANES) continue;
@@ -165,11 +171,11 @@ class LatentSoftmax {
       peak = lanes_max<4, LANES>(peak);
       fades.at[i] = fast_exp2(peaks_[i] - peak);
       peaks_[i] = peak;
+      totals_[i] *= fades.at[i];
+      UNROLL for (int k = i; k < LANE_SUMS; k += 2) totals_[i] += weights[k] = fast_exp2(weights[k] - peak);
     }
     Pack<u32, LANE_ROWS> pairs;
-    UNROLL for (int i = 0; i < LANE_ROWS; ++i) {
-      pairs.at[i] = Half::pack(fast_exp2(weights[2 * i] - peaks_[0]), fast_exp2(weights[2 * i + 1] - peaks_[1]));
-    }
+    UNROLL for (int i = 0; i < LANE_ROWS; ++i) pairs.at[i] = Half::pack(weights[2 * i], weights[2 * i + 1]);
     const Operand operand = to_operand(self.lane, pairs);
     if (self.lane < OPERAND_LANES) state.weights[self.warp][self.lane] = operand;
     if (self.lane < 4) state.fades[self.warp][self.lane] = fades;
@@ -178,8 +184,9 @@ class LatentSoftmax {
   u32 first_;
   u32 count_;
   Operand queries_[EIGHTS * KEY_TURNS];
-  Sums sums_[EIGHTS][VALUE_TURNS + 1] = {};  // the last has each query's total weight, in every row
-  float peaks_[2] = {NO_PEAK, NO_PEAK};      // in the warps that weigh
+  Sums sums_[EIGHTS][VALUE_TURNS] = {};
+  float peaks_[2] = {NO_PEAK, NO_PEAK};  // these two are kept by the warps that weigh
+  float totals_[2] = {};                 // of this lane's entries
 };
 
 }  // namespace monolane

@@ -154,7 +154,8 @@ class LatentAttention {
     }
     sync_consumers();
 
-    LatentSoftmax<KEY_DIM, L.rank, smaller(ceil_div(WIDTH * L.heads, 8), LATENT_EIGHTS)> softmax;
+    constexpr int MOST_QUERIES = smaller(WIDTH, S.longest_span) * L.heads;
+    LatentSoftmax<KEY_DIM, L.rank, smaller(ceil_div(MOST_QUERIES, 8), LATENT_EIGHTS)> softmax;
     const u32 first_column = WIDTH == 1 ? 0 : range.job << self.launch.column_bits;
     softmax.template start<WIDTH>(self, self.mail<Mail>().queries, first_column * L.heads + tile.first, tile.count);
     self.mark_wait(Phase::ATTENTION);
