@@ -236,7 +236,8 @@ class CompressedAttention {
   template <int WIDTH>
   static DEVICE void attend(Consumer& self, const u8* weights, List list, u32 split, u32 first_head) {
     typename List::Block& entries = scratch<Scratch>().entries;
-    LatentSoftmax<DIM, DIM, TILE_EIGHTS<WIDTH>> softmax;
+    LatentSoftmax<DIM, DIM, TILE_EIGHTS<WIDTH>> softmax =
+        {};  // or its queries would hold registers all through the pass
     self.forget_addresses();
     sync_consumers();  // everyone is done with the scratch
     ROLLED for (u32 block = split; block < list.blocks();) {
