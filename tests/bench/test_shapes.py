@@ -52,7 +52,7 @@ def model_of(*arguments):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in SHAPES if name not in TRAFFIC and not name.endswith(("FP8", "V4-Flash"))]
+    "name", [name for name in SHAPES if name not in TRAFFIC and not name.endswith("FP8") and "V4" not in name]
 )
 def test_a_shape_has_its_known_number_of_parameters(name):
     """The tests of `estimate` compare DeepSeek-V4 with its files."""

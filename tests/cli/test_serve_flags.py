@@ -152,7 +152,7 @@ def test_unneeded_flags_get_a_line_for_each_reason_in_the_logs_format(asked):
         ("--calculate-kv-scales -pp 2", "checkpoint's scales.*--pipeline-parallel-size"),
         ("""-sc '{"method": "eagle3", "model": "a/b"}'""", "with eagle3: the methods here are mtp, dflash"),
         ("-sc.method mtp -sc.model a/b", "the model's own checkpoint, and not from a/b"),
-        ("-sc.method dspark", "must name the drafter"),
+        ("-sc.method dflash", "must name the drafter"),
         ("-sc.model a/b -sc.revision v2", "revision: download that drafter"),
         ("--speculate off --draft-model a/b", "would leave the draft_model unused"),
         ("--ssl-certfile c", "plain HTTP"),

@@ -10,7 +10,7 @@ from monolane.jobs import Acceptance
 from monolane.kernel.drafts import DraftCosts
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.drafters import add_mtp, write_drafter
+from tests.support.drafters import add_mtp, write_drafter, write_with_streams
 from tests.support.kernel import (
     MACHINES,
     decode,
@@ -24,13 +24,16 @@ from tests.support.kernel import (
     random_tokens,
 )
 
-# A model, its drafter, and the ranks.
+# A model, its drafter unless that goes with its streams, and the ranks.
 CASES = {
     "mtp": ("qwen3_next", "mtp", 1),
     "dflash2": ("qwen3", "dflash2", 1),
     "dspark_on_two_ranks": pytest.param(("llama", "dspark", 2), marks=pytest.mark.slow),
     "mtp_on_two_ranks": pytest.param(("qwen3_5", "mtp", 2), marks=pytest.mark.slow),
     "dflash2_on_two_ranks": pytest.param(("qwen3_moe", "dflash2", 2), marks=pytest.mark.slow),
+    "qwen4": pytest.param(("qwen4", None, 1), marks=pytest.mark.slow),
+    "v4_mtp": pytest.param(("v4_mtp", None, 1), marks=pytest.mark.more_builds),
+    "v4_dspark": pytest.param(("v4_dspark", None, 1), marks=pytest.mark.more_builds),
 }
 SLOTS = (1, 0)
 # Among a few tokens, and with the same noise, even a random drafter is often right.
@@ -49,6 +52,8 @@ def machine(request):
 @pytest.fixture(scope="module", params=CASES.values(), ids=CASES)
 def backend(request, machine, tmp_path_factory):
     family, kind, ranks = request.param
+    if kind is None:
+        return open_kernel(write_with_streams(tmp_path_factory.mktemp("model"), family), machine, drafter="mtp")
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), family)
     drafter = kind if kind == "mtp" and add_mtp(folder) else write_drafter(folder, kind)
     return open_kernel(folder, machine, drafter=drafter, ranks=ranks)

@@ -42,7 +42,15 @@ CONFIG = {
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 128},
 }
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
-_FP8_MODULES = ("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "w1", "w2", "w3")
+# The settings that give it each release's draft layers.
+MTP = {"num_nextn_predict_layers": 1}
+DSPARK = MTP | {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 317,
+    "dspark_target_layer_ids": [0, 2],
+    "dspark_markov_rank": 32,
+}
+_FP8_MODULES = ("e_proj", "h_proj", "main_proj", "wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "w1", "w2", "w3")
 _FP32_ENDINGS = ("_fn", "_base", "_scale", "attn_sink", "ape", "gate.bias")
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -72,7 +80,22 @@ def shapes_of(config):
     for layer in range(config["num_hidden_layers"]):
         own = layer_shapes(config, config["compress_ratios"][layer], layer < config["num_hash_layers"])
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
-    return shapes
+    return shapes | draft_shapes(config) if config.get("num_nextn_predict_layers") else shapes
+
+
+def draft_shapes(config):
+    hidden, taps = config["hidden_size"], len(config.get("dspark_target_layer_ids", ()))
+    layers = [layer_shapes(config, 0, False) for _ in range(3 if taps else 1)]
+    layers[-1] |= {"norm.weight": (hidden,), "hc_head_fn": (4, 4 * hidden), "hc_head_base": (4,), "hc_head_scale": (1,)}
+    if taps:
+        rank = config["dspark_markov_rank"]
+        layers[0] |= {"main_proj.weight": (hidden, taps * hidden), "main_norm.weight": (hidden,)}
+        layers[-1] |= {f"markov_head.markov_{name}.weight": (config["vocab_size"], rank) for name in ("w1", "w2")}
+        layers[-1] |= {"confidence_head.proj.weight": (1, hidden + rank)}
+    else:
+        layers[0] |= {f"{part}_proj.weight": (hidden, hidden) for part in "eh"}
+        layers[0] |= {f"{part}norm.weight": (hidden,) for part in "eh"}
+    return {f"mtp.{number}.{name}": shape for number, layer in enumerate(layers) for name, shape in layer.items()}
 
 
 def layer_shapes(config, ratio, hashed):

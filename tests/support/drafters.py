@@ -10,7 +10,10 @@ from transformers import AutoConfig, Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from monolane.checkpoint.random import RandomTensors
+from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek_v4 import DSPARK, MTP, write_deepseek_v4
 from tests.support.quantized import _NEVER, PLAIN, VARIANTS, _quantized
+from tests.support.qwen4 import KEPT, write_release
 
 # Each kind, in each layout that it is published in.
 PUBLISHED = [
@@ -39,24 +42,29 @@ _OWN = {
 }
 
 
-def add_mtp(folder, *, variant=None, seed=0) -> Path:
+def add_mtp(folder, *, variant=None, skip=(), seed=0) -> Path:
     """Adds an MTP head to a hybrid checkpoint in one file. Its layer is stored as the model's attention layers are.
 
-    A folder of `write_quantized` needs its `variant`, and its plain twin gets the head too.
+    A folder of `write_quantized` needs its `variant` and `skip`, and its plain twin gets the head too.
     """
     folder = Path(folder)
     plain_folder = folder / PLAIN if variant else folder
     body = _load(plain_folder)
     layer = next(name for name in body if name.endswith("q_proj.weight")).removesuffix("self_attn.q_proj.weight")
-    (hidden,) = body[f"{layer}input_layernorm.weight"].shape
+    hidden = body[f"{layer}self_attn.q_proj.weight"].shape[1]
     shapes = {name.replace(layer, "mtp.layers.0."): each.shape for name, each in body.items() if layer in name}
     shapes |= {f"mtp.{norm}.weight": (hidden,) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
+    if mixer := {name[name.index("hyper") :]: each.shape for name, each in body.items() if "_mixer." in name}:  # Qwen4
+        del shapes["mtp.fc.weight"], shapes["mtp.norm.weight"]
+        shapes |= {f"mtp.{name}": shape for name, shape in mixer.items()}
+        shapes |= {f"mtp.fc_{part}.weight": (hidden, hidden) for part in ("embedding", "hidden")}
+        shapes["mtp.pre_fc_norm_hidden.weight"] = (4 * hidden,)
     stored = _load(folder)
-    source = RandomTensors(stored[f"{layer}input_layernorm.weight"].dtype, seed, less_one=True)
+    source = RandomTensors(stored[f"{layer}self_attn.q_norm.weight"].dtype, seed, less_one=True)
     for name, shape in shapes.items():
         weight = _draw(source, name, shape)
-        if variant and weight.ndim == 2 and not any(word in name for word in (*_NEVER, "mtp.fc.")):
+        if variant and weight.ndim == 2 and not any(word in name for word in (*_NEVER, "mtp.fc", *skip)):
             tensors, body[name] = _quantized(weight, VARIANTS[variant])
             stored |= {name.removesuffix("weight") + role: value.contiguous() for role, value in tensors.items()}
         else:
@@ -68,6 +76,15 @@ def add_mtp(folder, *, variant=None, seed=0) -> Path:
             config["text_config"]["mtp_num_hidden_layers"] = 1
         (each / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_with_streams(folder, name, *, packed=False) -> Path:
+    """A model of four streams with its own draft layers: "qwen4", "v4_mtp" or "v4_dspark". `packed` is as released."""
+    if name != "qwen4":
+        return write_deepseek_v4(folder, packed=packed, **{"v4_mtp": MTP, "v4_dspark": DSPARK}[name])
+    if packed:
+        return add_mtp(write_release(folder, "fp8"), variant="block-fp8-32", skip=KEPT)
+    return add_mtp(write_checkpoint(folder, "qwen4_exp"))
 
 
 def write_drafter(

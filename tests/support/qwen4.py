@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from tests.support.quantized import PLAIN, write_quantized
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_KEPT = ("lm_head", "linear_attn", "self_attn", "shared_expert", "hyper_connection", ".ple.")
+KEPT = ("lm_head", "linear_attn", "self_attn", "shared_expert", "hyper_connection", ".ple.")
 _VARIANTS = {"fp8": "block-fp8-32", "nvfp4": "modelopt-nvfp4"}
 
 
 def write_release(folder, coding, family="qwen4_exp", **settings):
     """The folder `PLAIN` inside it has the weights that the codes stand for."""
-    write_quantized(folder, _VARIANTS[coding], family, skip=_KEPT, **settings)
+    write_quantized(folder, _VARIANTS[coding], family, skip=KEPT, **settings)
     stored, plain = (load_file(each / "model.safetensors") for each in (folder, folder / PLAIN))
     generator, factor = torch.Generator().manual_seed(0), torch.tensor(3 / 256)
     for name in [name for name in stored if ".ngram_embedding.shard_" in name]:

@@ -190,6 +190,13 @@ _V4_FLASH = {
     "swiglu_limit": 10.0,
     "num_nextn_predict_layers": 1,
 }
+# The later release has the same model, and DSpark in place of the MTP head.
+_V4_DSPARK = {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 128_799,
+    "dspark_target_layer_ids": [40, 41, 42],
+    "dspark_markov_rank": 256,
+}
 
 SHAPES = {
     "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 8, 64, 128_256, 131_072, True, factor=32.0, **_LLAMA3),
@@ -212,6 +219,7 @@ SHAPES = {
     "GLM-4.7-Flash": _GLM,
     "Kimi-K2.6": _KIMI,
     "DeepSeek-V4-Flash": _V4_FLASH,
+    "DeepSeek-V4-Flash-0731": _V4_FLASH | _V4_DSPARK,
 }
 
 # These sizes come from other engines' loaders, and give the published number of parameters.
@@ -253,6 +261,8 @@ def shape_folder(model: str, positions: int, max_layers: int | None = None) -> I
                 config[key] = _cut(kinds, max_layers)
         if "first_k_dense_replace" in config:
             config["first_k_dense_replace"] = min(config["first_k_dense_replace"], max_layers // 2)
+        if isinstance(tapped := config.get("dspark_target_layer_ids"), list):
+            config["dspark_target_layer_ids"] = list(range(max_layers))[-len(tapped) :]
         if config.get("ple_layer_ids"):  # one stays, in the second of the layers that may have it
             linear = [number for number, kind in enumerate(config["layer_types"], 1) if kind == "linear_attention"]
             config["ple_layer_ids"] = linear[:2][-1:]

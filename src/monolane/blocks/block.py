@@ -44,7 +44,7 @@ class Batch:
     states: States
     rope_tables: Mapping[Rope, Tensor]
     choices: Tensor | None = None  # [token, choice], if the block's choices are to be recorded
-    taps: tuple[Tensor, ...] = ()  # for a drafter: copies of the model's residual, each [token, hidden]
+    taps: tuple[Tensor, ...] = ()  # for a drafter: what `Residual.tap` gave at each of its taps
     side_layers: Mapping[Memory, Tensor] = field(default_factory=dict)  # the block's, of its `side_memories`
 
 
@@ -150,3 +150,10 @@ class Replicated(Block):
 
     def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
         return self, {}
+
+
+class DraftsOnly(Block):
+    """A drafter's block that has no part in remembering, and so none in prefill."""
+
+    def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
+        raise TypeError(f"{type(self).__name__} runs only in the kernel")

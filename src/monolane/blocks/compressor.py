@@ -1,6 +1,6 @@
 """A part of some attention blocks, which pools the inputs of a few positions into one entry."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ class Compressor:
     rope: Rope  # turns pairs of neighbours among the last dimensions
     gated: bool = False
     overlaps: bool = False  # values and gates have two halves: one for the next group's entry, then one for their own
-    gathered: bool = False  # see `Paged`
+    gathered: bool = False  # see `Paged`, for this and the next
+    drafter: bool = False
 
     @property
     def width(self) -> int:
@@ -36,11 +37,12 @@ class Compressor:
     def inputs(self) -> Paged:
         """Kept until no more entries need them. As pages with a window, they serve drafts and the prefix cache."""
         window, values = self.stride * (1 + self.overlaps), self.width * (1 + self.gated)
-        return Paged(1, values, window, (f"{self.name} inputs",), gathered=True)
+        return Paged(1, values, window, (f"{self.name} inputs",), gathered=True, drafter=self.drafter)
 
     @property
     def entries(self) -> Paged:
-        return Paged(1, self.dim, None, (self.name,), stride=self.stride, gathered=self.gathered, shared=True)
+        kind = Paged(1, self.dim, None, (self.name,), stride=self.stride, gathered=self.gathered, shared=True)
+        return replace(kind, drafter=self.drafter)
 
     def memories(self) -> tuple[Paged, Paged]:
         return self.inputs, self.entries

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from monolane.blocks.block import Fields, Layout, Phase
-from monolane.blocks.drafts import DraftsOnly
+from monolane.blocks.block import DraftsOnly, Fields, Layout, Phase, input_norm
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.formats import TILE_ROWS
 from monolane.weights.parameters import Parameter
@@ -22,10 +21,11 @@ class DraftHead(DraftsOnly):
     eps: float
     scale: float = 1.0  # of the logits
     cap: float | None = None  # they then become cap * tanh(logit / cap)
+    normed: bool = True  # see `input_norm`
 
     def parameters(self) -> dict[str, Parameter]:
         table = Parameter({"table": self.rows}, self.hidden, tiling="full")
-        return {"norm": Parameter({"norm": self.hidden}), "table": table}
+        return {**input_norm(self.hidden, self.normed), "table": table}
 
     def shard(self, count: int, multiple: int) -> tuple[Self, Cuts]:
         rows = Partition.padded(self.rows, count, TILE_ROWS)

@@ -1,12 +1,16 @@
 """The stream that every block reads through a norm, and adds to."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from monolane import fused
 from monolane.weights.parameters import rms_norm
+
+Tapped = Literal["input", "streams", "mean"]
+"""What a drafter reads after a stage: the next block's input or, after a connection, all streams or their mean."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,14 @@ class Residual:
     def unjoined(self) -> Tensor:
         assert self._output is not None, "the last block has left its output for this one"
         return self._output
+
+    def tap(self, tapped: Tapped, dtype: torch.dtype) -> Tensor:
+        """A copy, for a drafter."""
+        if tapped == "input":
+            return self.total().to(dtype, copy=True)
+        assert self._streams, "a connection has made this residual"
+        values = self._streams.values
+        return (values.mean(dim=1) if tapped == "mean" else values).to(dtype, copy=True)
 
     def total(self) -> Tensor:
         if self._update is not None:

@@ -12,16 +12,20 @@ from monolane.check.compare import MAX_ERROR_RATIO, Comparison, Reference, dicta
 from monolane.check.drafts import Drafted, Round, block_drafts, mtp_drafts
 from monolane.check.reference import reference_states
 from monolane.check.routing import DraftReplay, Replay, upsets
+from monolane.check.stream_drafts import dspark_drafts, streams_mtp_drafts
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.engine.request import Request
 from monolane.errors import MonolaneError
 from monolane.jobs import MAX_DRAFTS
+from monolane.models.model import Drafter
 from monolane.prefill.routes import Routes
 from monolane.sampling import Sampling
 
 _FEW_ACCEPTED = 2.5  # tokens a pass
+# For a checkpoint's own draft layers, by what they read of the model.
+_OWN_ORACLES = {"input": mtp_drafts, "streams": streams_mtp_drafts, "mean": dspark_drafts}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +68,7 @@ def two_turns(tokens: Sequence[int], positions: int, most_drafts: int) -> list[D
 def check_drafts(
     checkpoint: Checkpoint, draft: DraftCheckpoint | None, engine: Engine, dictations: Sequence[Dictation]
 ) -> list[DraftComparison]:
-    """Without `draft`, the engine's drafter is the checkpoint's MTP head. The first answer finds nothing cached."""
+    """Without `draft`, the engine's drafter is the checkpoint's own. The first answer finds nothing cached."""
     salt = secrets.token_bytes(16)
     with engine.backend.network.recording_routes() as routes:  # cached positions keep the routes that made them
         recordings = [_record(engine, each, salt, routes) for each in dictations]
@@ -103,19 +107,20 @@ def _compare(
     assert model.drafter, "only a learned drafter has logits"
     ids = torch.tensor(model.drafter.token_ids or range(model.vocab), device=backend.device)
     head_format = model.drafter.stages[-1].formats.get("table")
-    routes = [recording.routes.of_draft(each.anchor - 1 + j, j) for each in rounds for j in range(len(each.drafts))]
+    runs = _drafters_runs(model.drafter, recording)
+    own_oracle, taps = _OWN_ORACLES[model.drafter.tapped], draft.taps if draft else None
+    if own_oracle is dspark_drafts:
+        taps = tuple(sorted({layer + 1 for layer in checkpoint.config.dspark_target_layer_ids}))
 
     def oracle(dtype: torch.dtype) -> tuple[Drafted, Replay]:
-        models_routes, own_routes = Replay(recording.routes.of_choosers()), DraftReplay(torch.stack(routes))
-        states = reference_states(
-            checkpoint, tokens[:-1], draft.taps if draft else None, dtype, backend.device, models_routes
-        )
+        models_routes, own_routes = Replay(recording.routes.of_choosers()), DraftReplay(runs)
+        states = reference_states(checkpoint, tokens[:-1], taps, dtype, backend.device, models_routes)
         if draft:
             drafted = block_drafts(checkpoint, draft, tokens, states, rounds, head_format)
         else:
-            whole = mtp_drafts(checkpoint, tokens, states, rounds, head_format, own_routes)
+            whole = own_oracle(checkpoint, tokens, states, rounds, head_format, own_routes)
             drafted = Drafted(whole.logits[:, ids], whole.scores[:, ids])
-        return drafted, own_routes.as_one_layer()
+        return drafted, own_routes.merged()
 
     exact, exact_routes = oracle(torch.float32)
     rounded, rounded_routes = oracle(yardstick_dtype(backend.dtype, checkpoint.stored_dtype))
@@ -128,6 +133,19 @@ def _compare(
         cached_tokens=recording.cached_tokens,
         mispicked=_mispicked(picked, logits, exact.scores, rounded.scores, draft.selector_top_k if draft else 0),
     )
+
+
+def _drafters_runs(drafter: Drafter, recording: _Recording) -> list[tuple[int, Tensor]]:
+    """What its routers and indexers chose, in the order of the oracle: draft by draft, or else layer by layer."""
+    lag = int(drafter.autoregressive)  # an MTP head's row stands a position before its token
+    rounds = [
+        [recording.routes.of_draft(each.anchor - lag + index, index) for index in range(len(each.drafts))]
+        for each in recording.rounds
+    ]
+    if drafter.autoregressive:
+        return [(chooser, own[None]) for drafts in rounds for draft in drafts for chooser, own in enumerate(draft)]
+    choosers = range(len(rounds[0][0]))
+    return [(chooser, torch.stack([draft[chooser] for draft in drafts])) for chooser in choosers for drafts in rounds]
 
 
 def _mispicked(picked: Tensor, logits: Tensor, exact: Tensor, rounded: Tensor, top_k: int) -> int:

@@ -1,6 +1,7 @@
 """What transformers' DeepSeek-V4 needs to serve as the oracle: the published names, and work in pieces."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,6 +65,14 @@ def _attend_in_pieces(
             eager_attention_forward(module, queries, key[:, :, seen], value[:, :, seen], mask[..., seen], **more)
         )
     return torch.cat([rows for rows, _ in pieces], dim=1), None
+
+
+def hook_tap(decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
+    """A tap is the mean of the streams that the layer before it leaves."""
+    if tap is None:
+        decoder.layers[-1].register_forward_hook(lambda _, given, output: keep(output))
+    else:
+        decoder.layers[tap - 1].register_forward_hook(lambda _, given, output: keep(output.mean(dim=2)))
 
 
 def hook_indexer(indexer: Any, hook: RouterHook) -> None:

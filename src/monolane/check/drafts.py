@@ -1,4 +1,4 @@
-"""The drafters' oracles: transformers' `MtpModel`, and the `dflash` package with DSpark's equations added to it."""
+"""The oracles of drafters with one stream: transformers' `MtpModel`, and the `dflash` package with DSpark added."""
 
 import copy
 from collections.abc import Sequence
@@ -104,7 +104,7 @@ def block_drafts(
 
     def table(own: bool, name: str, rows: int, format: Format | None) -> Tensor:
         holder, name = (draft, name) if own else (target, stored_name(target, target.tables[name == HEAD]))
-        return _read(holder, name, (rows, hidden), format, dtype, device)
+        return read_tensor(holder, name, (rows, hidden), format, dtype, device)
 
     embedding = table(draft.has_embedding, EMBEDDING, vocab, None)
     head = table(draft.has_head, HEAD, draft.draft_vocab, head_format)
@@ -163,7 +163,7 @@ def _mtp_model(checkpoint: Checkpoint, head_format: Format | None, dtype: torch.
         fill(module, stored + dot + rest, checkpoint, device)
     fill(model.embed_tokens, "model.embed_tokens", checkpoint, device)
     name, shape = stored_name(checkpoint, checkpoint.tables[1]), tuple(model.shared_head.weight.shape)
-    model.shared_head.weight = nn.Parameter(_read(checkpoint, name, shape, head_format, dtype, device))
+    model.shared_head.weight = nn.Parameter(read_tensor(checkpoint, name, shape, head_format, dtype, device))
     return model.eval()
 
 
@@ -192,10 +192,10 @@ def _dflash_model(draft: DraftCheckpoint, dtype: torch.dtype, device: torch.devi
 
 def _stored(draft: DraftCheckpoint, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     shape = draft.shapes()[name]
-    return _read(draft, name, shape, draft.format_of(name, shape), dtype, device)
+    return read_tensor(draft, name, shape, draft.format_of(name, shape), dtype, device)
 
 
-def _read(
+def read_tensor(
     holder: Checkpoint | DraftCheckpoint,
     name: str,
     shape: tuple[int, ...],

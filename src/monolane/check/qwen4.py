@@ -1,7 +1,7 @@
 """What the oracle changes in transformers' Qwen4: its indexers take our choices, and its table is never held whole."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,16 @@ class StoredRows(nn.Module):
                 own = wanted[(wanted >= first) & (wanted < first + len(slab))] - first
                 yield slab.view(torch.uint8)[own].view(slab.dtype)
                 first += len(slab)
+
+
+def hook_tap(decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
+    """A tap is what a layer's first connection gives its block, or after the last layer what the head gets."""
+    if tap is None:
+        decoder.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: keep(given[0]))
+    elif tap == len(decoder.layers):
+        decoder.hyper_connection_mixer.register_forward_hook(lambda _, given, output: keep(output))
+    else:
+        decoder.layers[tap].attn_hyper_connection.register_forward_hook(lambda _, given, output: keep(output[0]))
 
 
 def hook_indexer(indexer: Any, hook: RouterHook) -> None:

@@ -80,14 +80,25 @@ def reference_states(
     device: torch.device,
     on_routing: RouterHook | None = None,
 ) -> Tensor:
-    """A row for each token: the inputs of the layers `taps` side by side, or without any the last norm's output."""
+    """A row for each token: the inputs of the layers `taps` side by side, or without any the last norm's output.
+
+    Of several streams, a tap takes what that family's drafters read, and without any the row has all streams.
+    """
     decoder = _streaming_model(checkpoint, dtype, device, on_routing).model
-    inputs: dict[int, Tensor] = {}
-    for tap in taps or ():
-        decoder.layers[tap].register_forward_pre_hook(lambda _, given, tap=tap: inputs.update({tap: given[0][0]}))
+    family, states = checkpoint.config.model_type, dict[int | None, Tensor]()
+    hook_tap = deepseek_v4.hook_tap if family == "deepseek_v4" else qwen4.hook_tap if "qwen4" in family else _hook_tap
+    for tap in taps or (None,):
+        hook_tap(decoder, tap, partial(states.__setitem__, tap))
     with oracle_mode():
-        last: Tensor = decoder(*_inputs(checkpoint, torch.tensor([list(tokens)], device=device)), use_cache=False)[0]
-    return torch.cat([inputs[tap] for tap in taps], dim=1) if taps else last[0]
+        decoder(*_inputs(checkpoint, torch.tensor([list(tokens)], device=device)), use_cache=False)
+    return torch.cat([states[tap][0].flatten(1) for tap in taps or (None,)], dim=1)
+
+
+def _hook_tap(decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
+    if tap is None:
+        decoder.norm.register_forward_hook(lambda _, given, output: keep(output))
+    else:
+        decoder.layers[tap].register_forward_pre_hook(lambda _, given: keep(given[0]))
 
 
 def _inputs(checkpoint: Checkpoint, ids: Tensor) -> tuple[Tensor, None, None, RoundingCache | None]:

@@ -4,7 +4,7 @@ Rounding decides a near-tie, and another expert or entry moves the logits far mo
 takes the ones that we chose, and the choices are judged apart from the arithmetic.
 """
 
-import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -96,24 +96,36 @@ class Replay:
 
 
 class DraftReplay:
-    """The same for an MTP layer, which runs once for each draft. Only the last row of each run has any bearing."""
+    """The same for a drafter, whose layers run many times. Only the last rows of a run give drafts."""
 
-    def __init__(self, routes: Tensor) -> None:
-        """`routes` is [draft, choice]."""
-        self._replay = Replay(routes[:, None].unbind())
+    def __init__(self, runs: Sequence[tuple[int, Tensor]]) -> None:
+        """For each call in turn: which of the drafter's routers and indexers makes it, and [draft, choice]."""
+        self._runs = runs
+        self._replay = Replay([routes for _, routes in runs])
 
     def __call__(self, choice: Choice | Ranking) -> Tensor:
-        assert isinstance(choice, Choice), "only the experts of drafts are recorded"
-        last = replace(choice, scores=choice.scores[-1:], experts=choice.experts[-1:])
-        return torch.cat([choice.experts[:-1], self._replay(last)])
+        """Earlier rows have no bearing on the drafts, so they take the first draft's choices."""
+        rows = len(self._runs[len(self._replay.layers)][1])
+        taken = self._replay(replace(choice, **{name: each[-rows:] for name, each in _tensors_of(choice).items()}))
+        return torch.cat((taken[:1].expand(len(choice.scores) - rows, -1), taken))
 
-    def as_one_layer(self) -> Replay:
-        """Whose tokens are the drafts."""
-        merged = copy.copy(self._replay)
-        if rows := [row for row in merged.layers if isinstance(row, Choice)]:
-            scores, experts = torch.cat([row.scores for row in rows]), torch.cat([row.experts for row in rows])
-            merged.layers = [replace(rows[0], scores=scores, experts=experts)]
+    def merged(self) -> Replay:
+        """With one layer for each router and indexer, whose tokens are the drafts."""
+        by_chooser = defaultdict(list)
+        for (chooser, _), run in zip(self._runs, self._replay.layers, strict=True):
+            by_chooser[chooser].append(run)
+        merged = Replay(())
+        for runs in by_chooser.values():
+            joined: dict[str, Any] = {
+                name: torch.cat([getattr(run, name) for run in runs]) for name in _tensors_of(runs[0])
+            }
+            merged.layers.append(replace(runs[0], **joined))
         return merged
+
+
+def _tensors_of(choice: Choice | Ranking | _Selection) -> dict[str, Any]:
+    """Those of its fields that have a row for each token."""
+    return {name: value for name, value in vars(choice).items() if isinstance(value, Tensor)}
 
 
 def upsets(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:

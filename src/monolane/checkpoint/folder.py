@@ -38,7 +38,10 @@ _GATES = (
     *("index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
 )
 _NEVER_QUANTISED = tuple(f".{module}.weight" for module in _GATES)
-_ABSORBED = ".kv_b_proj.weight"  # latent attention multiplies by a part of it transposed, across any groups of columns
+_KEPT_PLAIN = (
+    ".kv_b_proj.weight",  # latent attention multiplies by a part of it transposed, across any groups of columns
+    ".markov_w1.weight",  # DSpark looks its rows up
+)
 # Beside a vision tower, how the names of the tensors may start, in transformers and in Kimi; and the head's name.
 _BODIES = {"model.language_model.": "lm_head.weight", "language_model.model.": "language_model.lm_head.weight"}
 _MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and the others'
@@ -128,7 +131,7 @@ class Checkpoint:
 
     @cached_property
     def mtp(self) -> MtpModules | None:
-        """Those of the MTP head that lies beside the model, if one does. No weights are fetched to tell.
+        """Those of the draft layers that lie beside the model, if any do. No weights are fetched to tell.
 
         Configs and files often disagree: a head may be left uncounted, or dropped from a fine-tuned model.
         """
@@ -147,7 +150,7 @@ class Checkpoint:
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
-        if len(shape) != 2 or not name.endswith(".weight") or name.endswith((*_NEVER_QUANTISED, _ABSORBED)):
+        if len(shape) != 2 or not name.endswith(".weight") or name.endswith((*_NEVER_QUANTISED, *_KEPT_PLAIN)):
             return None
         if self.quantization:
             return Format.dividing(self.quantization, shape[1])

@@ -11,6 +11,7 @@ from monolane.weights.formats import GROUPS, SYMMETRIC_INT4, Coding, Format
 LINEAR = "Linear"  # as a target, every matrix of the layers that no other target names
 PATTERN = "re:"  # how a target or a skipped name starts if it is a regular expression
 _NESTED = "model.language_model."  # in place of `model.`, beside a vision tower
+_IN_A_LAYER = re.compile(r"(^|\.)layers\.|^mtp\.\d+\.(?!markov_head)")  # the second are DeepSeek-V4's draft layers
 
 Packing = Literal["weight", "weight_packed", "awq", "gptq", "gptq_v2"]
 """The first two name a tensor of codes in the matrix's order. The others have a transposed `qweight`."""
@@ -51,7 +52,7 @@ class Schemes:
             return None
         if by_name or module == "lm_head":  # publishers nearly always leave it alone, and name it if they do not
             return self._named(module)
-        return self.of(module) if ".layers." in f".{module}" else None
+        return self.of(module) if _IN_A_LAYER.search(module) else None
 
     def skips(self, module: str) -> bool:
         """An entry is a pattern, or whole pieces of a name, in which a star stands for anything."""

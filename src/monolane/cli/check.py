@@ -121,5 +121,5 @@ def _draft_line(result: "DraftComparison", drafter: str) -> str:
 
 
 def _draft_findings(result: "DraftComparison") -> str:
-    wrong = {"wrong picks": result.mispicked, "wrong choices of experts": result.misrouted}
+    wrong = {"wrong picks": result.mispicked, "wrong choices of experts or entries": result.misrouted}
     return f"the ratio is {result.ratio:.2f}" + "".join(f", {count:,} {what}" for what, count in wrong.items() if count)

@@ -174,7 +174,7 @@ class _Result:
                 self._ignore(f"--speculative-config.{key}", "the lookup chooses its own lengths")
         elif _is_mtp(method) and model not in ("", *self.models):
             self._refuse(what, f"an MTP head is read from the model's own checkpoint, and not from {model}")
-        elif _is_mtp(method):
+        elif _is_mtp(method) or (method == "dspark" and model in ("", *self.models)):  # DeepSeek-V4 holds its DSpark
             self.ours["--speculate"] = "mtp"
             self._drafter_settings(config)
         elif method and method not in DRAFT_MODEL_METHODS:

@@ -10,7 +10,7 @@ from monolane.sampling import MAX_STOP_IDS
 WARPS = 12  # in a block
 COLUMNS = 8
 MAX_RANKS = 8
-MAX_POOLS = 8
+MAX_POOLS = 10
 MAX_ROPES = 8
 WAIT_BITS = 5
 IN_PROMPT = 1 << 30

@@ -64,7 +64,9 @@ def _drafter_constants(model: Model) -> list[str]:
         "FIRST_DRAFT_ROW": drafter.first_row,
         "HELD_WORDS": max((stage.block.held_words() for stage in drafter.stages), default=0),
         "DRAFTER_HAS_STREAMS": any(stage.block.streams() > 1 for stage in drafter.stages),
+        "DRAFTER_BLOCKS": len(drafter.stages),
         "TAPS": len(taps),
+        "TAPS_MEAN": drafter.tapped == "mean",
     }
     blocks = f"constexpr u32 TAP_BLOCKS[] = {{{', '.join(map(str, taps or (0,)))}}};"
     return [*(f"constexpr int {name} = {int(value)};" for name, value in values.items()), blocks]
@@ -81,8 +83,10 @@ def generate(plan: Plan, *, profiled: bool = False) -> str:
         kind = type(stage.block).__name__
         program.append(names.setdefault(f"{kind}<{kind}Spec{_literal(spec)}>", f"{kind}{len(names)}"))
     headers = dict.fromkeys(stage.block.header for stage in model.all_stages)
-    parts = (program[: len(model.stages)], program[len(model.stages) :])
-    programs = [program_of(part) for part in parts if part]
+    programs = [program_of(program[: len(model.stages)])]
+    if model.drafter:
+        own, context = program[len(model.stages) :], model.drafter.context_stages
+        programs.append(f"DrafterProgram<{program_of(own[:context])}, {program_of(own[context:])}>")
     lines = [
         prologue(plan, profiled=profiled),
         '#include "decode.cuh"',

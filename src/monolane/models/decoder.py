@@ -87,6 +87,7 @@ def usual_names(kind: type[Attention | Mlp | Experts], prefix: str, router: str 
 
 
 def with_ends(checkpoint: Checkpoint, layers: Sequence[Stage]) -> Model:
+    """A separate drafter can tap the model if each of its layers is two blocks on one residual."""
     config = checkpoint.config
     vocab, positions = settings.count(config, "vocab_size"), max_positions(config)
     hidden, eps = config.hidden_size, settings.norm_eps(config)
@@ -94,7 +95,8 @@ def with_ends(checkpoint: Checkpoint, layers: Sequence[Stage]) -> Model:
     embedding_table, head_table = _tables(checkpoint, (vocab, hidden))
     embedding = Stage(Embedding(vocab, hidden), {"table": embedding_table})
     head = Stage(Head(vocab, hidden, eps), {"norm": f"{checkpoint.body}norm.weight", "table": head_table})
-    return Model((embedding, *layers, head), vocab, positions)
+    inputs = range(0, len(layers), 2) if all(stage.block.streams() == 1 for stage in layers) else ()
+    return Model((embedding, *layers, head), vocab, positions, layer_inputs=tuple(inputs))
 
 
 def _tables(checkpoint: Checkpoint, shape: tuple[int, int]) -> tuple[str, str]:

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
 from monolane.blocks import LatentAttention, Mlp
+from monolane.blocks.draft_attention import DraftLatentAttention
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.decoder import mlp_of, usual_names, with_ends
 from monolane.models.deepseek_experts import deepseek_experts
-from monolane.models.model import Excerpt, Model, Stage, Stored
+from monolane.models.draft_stages import as_drafters, plain_mtp
+from monolane.models.model import Drafter, Excerpt, Model, Stage, Stored
 from monolane.models.rope import rope_of
 
 _LATENT_EPS = 1e-6  # transformers' for the two norms inside attention, whatever the config says
@@ -47,6 +51,13 @@ def glm4_moe_lite(checkpoint: Checkpoint) -> Model:
             f"first_k_dense_replace={dense!r} disagrees with mlp_layer_types, which transformers goes by"
         )
     return _decoder(checkpoint, sparse)
+
+
+def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
+    """Its layer always has experts."""
+    attention, experts = layer_stages(checkpoint, f"{modules.layer}.", sparse=True)
+    attention = replace(attention, block=as_drafters(DraftLatentAttention, attention.block))
+    return plain_mtp(model, modules, (attention, experts))
 
 
 def _decoder(checkpoint: Checkpoint, sparse: Sequence[bool]) -> Model:

@@ -11,14 +11,17 @@ from transformers import PreTrainedConfig
 
 from monolane.blocks import Attention, DeltaNet, Experts
 from monolane.blocks.deltanet import HISTORY
+from monolane.blocks.draft_attention import DraftAttention
 from monolane.blocks.experts import SharedExpert
 from monolane.blocks.router import Router
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.decoder import attention_of, layer_stage, mlp_of, usual_names, with_ends
+from monolane.models.draft_stages import as_drafters, in_layer, plain_mtp
 from monolane.models.experts import experts_stage, width_apart
-from monolane.models.model import Model, Stage, Stored
+from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
 
 _MAX_STATE_DIM = 128  # of a head's keys and of its values
@@ -57,6 +60,15 @@ def hybrid_decoder(
             stages.append(layer_stage(checkpoint, layer, mlp_of(config)))
     model = with_ends(checkpoint, stages)
     return replace(model, stages=tuple(map(with_whole_gains, model.stages)))
+
+
+def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
+    """Its layer is built as the model's last with full attention is."""
+    last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, Attention))
+    attention, feed_forward = (in_layer(stage, modules.layer) for stage in model.stages[last : last + 2])
+    block = as_drafters(DraftAttention, attention.block, autoregressive=True)
+    layouts = {**attention.layouts, "context_norm": attention.stored("norm")}
+    return plain_mtp(model, modules, (replace(attention, block=block, layouts=layouts), feed_forward))
 
 
 def _deltanet_of(config: PreTrainedConfig, hidden: int, eps: float) -> DeltaNet:

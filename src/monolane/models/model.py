@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monolane.blocks import Block, Head
 from monolane.blocks.block import Phase
-from monolane.blocks.residual import ShardSum
+from monolane.blocks.residual import ShardSum, Tapped
 from monolane.blocks.rope import Rope
 from monolane.memory.kinds import Memory, Paged
 from monolane.memory.sizes import CacheSizes
@@ -47,6 +47,7 @@ class Stored:
     skipped: range = range(0)  # rows that the parameter goes without, and that have no place
     format: Format | None = None  # its own. The parameter's is wider if it has tensors in other formats too
     excerpt: Excerpt | None = None  # if so, `places` are those of its rows
+    copy: int = 0  # layers that each hold a copy of a small tensor are laid out alike, and so share their code
     dtype: torch.dtype | None = None  # of a vector as it is published, if the engine holds fewer bits of it
 
 
@@ -79,7 +80,9 @@ class Stage:
 
     def identity(self, role: str) -> Identity:
         names = (
-            f"{each.name} {each.excerpt} without {each.skipped}" if each.skipped or each.excerpt else each.name
+            f"{each.name} {each.excerpt} without {each.skipped}, copy {each.copy}"
+            if each.skipped or each.excerpt or each.copy
+            else each.name
             for each in self.stored(role)
         )
         return tuple(names), self.formats.get(role)
@@ -112,6 +115,8 @@ class Drafter:
     kind: str
     stages: tuple[Stage, ...]  # an embedding, an input block, the layers' blocks, a head
     taps: tuple[int, ...]  # it reads the model's residual as these stages leave it
+    tapped: Tapped = "input"
+    context_stages: int = 2  # to remember, so many of the first run. The others' keys and values are of their result
     # Without a mask token, it makes one draft after another, each from the last. With one, it makes all at once, from
     # a block of rows: the newest token, and then masks.
     mask_token: int | None = None
@@ -143,6 +148,7 @@ class Model:
     shards: int = 1  # if more, the stages are those of each shard
     lanes: Lanes | None = None  # such a model runs only once it is split
     drafter: Drafter | None = None
+    layer_inputs: tuple[int, ...] = ()  # the stage that gives each layer its input, if a separate drafter can tap that
     portion: Portion = WHOLE  # what is left of it once it is split
 
     @property

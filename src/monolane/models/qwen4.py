@@ -9,14 +9,17 @@ from monolane.blocks import Attention, Experts, Head, Mlp
 from monolane.blocks.compressor import Compressor
 from monolane.blocks.connections import STREAMS, GatedConnection
 from monolane.blocks.deltanet import DeltaNet
+from monolane.blocks.draft_attention import DraftIndexedAttention
 from monolane.blocks.indexed_attention import MAX_BUDGET, IndexedAttention
 from monolane.blocks.indexer import Indexer
 from monolane.blocks.rope import Rope
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
+from monolane.models.draft_stages import as_drafters, in_layer, streams_mtp
 from monolane.models.hybrid import hybrid_decoder, with_whole_gains
-from monolane.models.model import Model, Stage, Stored
+from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.ngram import ngram_stages
 from monolane.models.rope import max_positions, partial_rope_of
 
@@ -60,7 +63,25 @@ def _describe(checkpoint: Checkpoint, *, sparse: bool) -> Model:
         yield connection_stage(replace(connection, writes=False), f"{body}hyper_connection_mixer.")
         yield _without_norm(head)
 
-    return replace(plain, stages=tuple(stages()))
+    own = tuple(stages())
+    connections = [index for index, stage in enumerate(own) if isinstance(stage.block, GatedConnection)]
+    return replace(plain, stages=own, layer_inputs=tuple(connections[:: len(_CONNECTIONS)]))
+
+
+def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
+    """Its layer is built as the model's last with attention is. One norm takes all streams, as in vLLM and SGLang."""
+    config = checkpoint.config
+    settings.refuse_switches(config, {"mtp_use_dedicated_embeddings": (False,)})
+    if (getattr(config, "mtp", None) or {}).get("mtp_use_hidden_state_from_layer") is not None:
+        raise MonolaneError("an MTP head with mtp_use_hidden_state_from_layer is not supported")
+    last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, IndexedAttention))
+    before, attention, *rest = (in_layer(stage, modules.layer) for stage in model.stages[last - 1 : last + 3])
+    indexer, mixer = _indexer_of(config), model.stages[-2].block
+    indexer = replace(indexer, keys=replace(indexer.keys, drafter=True))
+    attention = replace(attention, block=as_drafters(DraftIndexedAttention, attention.block, indexer=indexer))
+    assert isinstance(mixer, GatedConnection)
+    layer = (before, attention, *rest, connection_stage(mixer, f"{modules.norm}."))
+    return streams_mtp(model, modules, layer, one_norm=True)
 
 
 def connection_stage(block: GatedConnection, module: str) -> Stage:

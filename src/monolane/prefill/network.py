@@ -19,7 +19,7 @@ from monolane.fused import hopper
 from monolane.fused.paged_attention import MAX_CHUNKS
 from monolane.jobs import Chunk, PageTables, Slots, Token
 from monolane.memory.kinds import Memory, Paged, Recurrent, Span
-from monolane.models.model import Model
+from monolane.models.model import Drafter, Model
 from monolane.peers import ALONE, Peers
 from monolane.prefill.batches import BatchShape, batch_of
 from monolane.prefill.graphs import Graphs
@@ -268,11 +268,11 @@ class Network:
                     for residual in reversed(residuals):
                         residual.add(updates.pop())
                 del calls, inputs, outputs  # so that the next block can free them
-                if index in self._taps:
-                    taps[index] = residuals[0].total().to(self._dtype, copy=True)
+                if model.drafter and index in self._taps:
+                    taps[index] = residuals[0].tap(model.drafter.tapped, self._dtype)
             if model.drafter:
                 batch = replace(batch, tokens=batch.following, taps=tuple(taps[index] for index in self._taps))
-                self._remember_for_drafts(batch, memories)
+                self._remember_for_drafts(model.drafter, batch, memories)
         return residuals
 
     def _run_lanes(self, weights: Sequence[Weights], batch: Batch, memory_only: bool) -> Sequence[Residual]:
@@ -293,17 +293,22 @@ class Network:
             residual.add(self._lane_sum(rows, stage.shard_sum, index, delayed).contiguous().flatten(0, 1))
         return [Residual(own) for own in residual.total().chunk(lanes)]
 
-    def _remember_for_drafts(self, batch: Batch, memories: Mapping[Memory | None, Iterator[Tensor]]) -> None:
+    def _remember_for_drafts(
+        self, drafter: Drafter, batch: Batch, memories: Mapping[Memory | None, Iterator[Tensor]]
+    ) -> None:
         """Writes the drafter's keys and values. The batch has the token that follows each position."""
         first, nothing = len(self.model.stages), next(memories[None])
-        embedding, joining, *layers = (stage.block for stage in self.model.all_stages[first:])
-        empty = Residual(nothing)
-        rows = _updates(embedding.forward(own[first], empty, batch, nothing) for own in self.weights)
-        embedded = Residual(self._sum(rows, ShardSum(now=True), first, {})[0].float())
-        context = Residual(_update(joining.forward(self.weights[0][first + 1], embedded, batch, nothing)).float())
-        for index, block in enumerate(layers, first + 2):
-            for own in self.weights if block.memory() else ():
-                block.remember(own[index], context, batch, next(memories[block.memory()]))
+        (_, embedding), *blocks = enumerate((stage.block for stage in drafter.stages), first)
+        rows = _updates(embedding.forward(own[first], Residual(nothing), batch, nothing) for own in self.weights)
+        context = Residual(self._sum(rows, ShardSum(now=True), first, {})[0].float())
+        for index, block in blocks:
+            if index - first < drafter.context_stages:
+                output = block.forward(self.weights[0][index], context, batch, nothing)
+                assert isinstance(output, Residual), "every shard makes the whole context"
+                context = output
+            elif kind := block.memory():
+                for own in self.weights:
+                    block.remember(own[index], context, _with_side_layers(batch, block, memories), next(memories[kind]))
 
     def _sum(self, outputs: list[Tensor], rule: ShardSum, index: int, delayed: dict[int, Tensor]) -> list[Tensor]:
         """What each residual adds."""

@@ -100,6 +100,16 @@ class ChosenKeys {
     self.mark_work(Phase::ATTENTION);
   }
 
+  // For a drafter that remembers: adds one KV head of a column to the cache, and attends to nothing.
+  static DEVICE void store(Consumer& self, const u8* weights, int column, u32 kv_head, Mail& mail, Scratch& room) {
+    const Column owner = column_at<COLUMNS>(self.launch, column);
+    const KeySplit no_queries{column, {owner.job, 0, owner.position, true}, kv_head, GROUP};
+    sync_consumers();  // everyone is done with the room
+    receive_heads(self, weights, no_queries, true, mail, room);
+    sync_consumers();
+    store_own(self, no_queries, room);
+  }
+
   // All warps of the GPU share this. A team of lanes takes four dimensions of one head, and a few splits a lane.
   template <int WIDTH>
   static DEVICE void merge(Consumer& self, Mail& mail, auto keys_at) {

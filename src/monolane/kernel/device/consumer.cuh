@@ -32,6 +32,9 @@ DEVICE u32 live_columns(const Launch& launch) {
   return live;
 }
 
+// For the producer, from those bits. A drafter that makes all drafts at once has only wide passes.
+DEVICE bool is_narrow(u32 live) { return live == 1 && (AUTOREGRESSIVE || !shared().pass.is_drafters()); }
+
 struct Consumer {
   const Launch& launch;
   const u32 mail_bytes;  // of each shard; the program's constant
@@ -95,10 +98,15 @@ struct Consumer {
 // Where the block's discrete choices for a column go, if the check has asked for them.
 template <int WIDTH>
 DEVICE u32* reported_choices(const Consumer& self, int column) {
-  const u64 position = column_at<WIDTH>(self.launch, column).position;
-  const u32 block = shared().pass.is_drafters() ? BLOCKS + drafter().step : self.block();
+  const Column owner = column_at<WIDTH>(self.launch, column);
+  u32 block = self.block();
+  if (shared().pass.is_drafters()) {
+    // A drafter that makes all drafts at once passes its input block by, and so is a round behind.
+    const u32 own = self.round - drafter().rounds_before_own - AUTOREGRESSIVE;
+    block = BLOCKS + (AUTOREGRESSIVE ? drafter().step : owner.index) * DRAFTER_BLOCKS + own;
+  }
   const u32* starts = self.launch.route_starts;
-  return self.launch.routes + position * load_constant<u32>(starts + BLOCKS + MAX_DRAFTS) +
+  return self.launch.routes + u64(owner.position) * load_constant<u32>(starts + BLOCKS + MAX_DRAFTS * DRAFTER_BLOCKS) +
          load_constant<u32>(starts + block);
 }
 

@@ -13,6 +13,13 @@
 
 namespace monolane {
 
+// To remember, all blocks of the context run. The layers then make their keys and values from what the last one sent.
+template <class TheContext, class TheLayers>
+struct DrafterProgram : Repeat<1, TheContext, TheLayers> {
+  using Context = TheContext;
+  using Layers = TheLayers;
+};
+
 DEVICE void initialise_drafter(const Launch& launch) {
   for (int job = 0; job < COLUMNS; ++job) {
     const Speculation& speculation = launch.jobs[job].speculation;
@@ -23,11 +30,10 @@ DEVICE void initialise_drafter(const Launch& launch) {
   drafter().rounds_before = 0;
 }
 
-// A column's warp sets its rows of the residual aside.
+// A column's warp sets its rows of the residual aside, or those of all streams.
 DEVICE void hold_residual(const Consumer& self, int column) {
-  ROLLED for (int local = self.lane; local < LOCAL_ROWS; local += LANES) {
-    drafter().held[column][local] = shared().residual[self.warp][local];
-  }
+  const float* rows = HELD_STREAMS > 1 ? &streams().rows[self.warp][0][0] : shared().residual[self.warp];
+  ROLLED for (int i = self.lane; i < HELD_STREAMS * LOCAL_ROWS; i += LANES) drafter().held[column][i] = rows[i];
 }
 
 // Each column that stands in the answer joins the backlog. Its taps are there already.
@@ -65,6 +71,7 @@ DEVICE void describe_pass(Consumer& self, PassKind kind, SpanOf span_of, TokenOf
     if (self.lane < self.launch.job_count) pass.spans[self.lane] = span_of(self.lane);
     if (self.lane < COLUMNS) pass.tokens[self.lane] = token_of(self.lane);
     pass.kind = kind;
+    drafter().rounds_before_own = self.round;
   }
   sync_consumers();
   self.memory = {};
@@ -81,7 +88,16 @@ DEVICE void remember_backlog(Consumer& self, const u8* weights) {
   };
   describe_pass(self, PassKind::REMEMBER, span_of, [](int column) { return drafter().following[column]; });
   announce(self);
-  walk<Drafter>(weights, [&]<class Block>(const u8* own) {
+  walk<typename Drafter::Context>(weights, [&]<class Block>(const u8* own) {
+    self.forget_addresses();
+    if constexpr (requires { Block::remember(self, own); }) {
+      Block::remember(self, own);
+    } else {
+      Block::template run<COLUMNS>(self, own);
+    }
+  });
+  self.context_round = self.round;
+  walk<typename Drafter::Layers>(weights + Drafter::Context::BYTES, [&]<class Block>(const u8* own) {
     self.forget_addresses();
     if constexpr (requires { Block::remember(self, own); }) Block::remember(self, own);
   });
@@ -170,7 +186,14 @@ DEVICE void stream_drafter(Reader& reader, const u8* weights) {
     Drafter::stream(reader, weights);
     return;
   }
-  walk<Drafter>(weights, [&]<class Block>(const u8* own) {
+  walk<typename Drafter::Context>(weights, [&]<class Block>(const u8* own) {
+    if constexpr (requires { Block::stream_remembered(reader, own); }) {
+      Block::stream_remembered(reader, own);
+    } else {
+      Block::stream(reader, own);
+    }
+  });
+  walk<typename Drafter::Layers>(weights + Drafter::Context::BYTES, [&]<class Block>(const u8* own) {
     if constexpr (requires { Block::stream_remembered(reader, own); }) Block::stream_remembered(reader, own);
   });
 }

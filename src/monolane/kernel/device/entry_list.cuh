@@ -29,6 +29,9 @@ struct CompressedAttentionSpec {
   float scale;                // of the scores, for a softmax in base 2
   CompressorSpec compressor;  // without one, its stride is 0 and `compress` has no rows
   IndexerSpec indexer;        // without one, it has no heads and `index_queries` no rows
+  // For a drafter's layers. With `sees_span`, every query sees all of its span, and a whole window before that.
+  bool sees_span = false;
+  long long context_norm = ABSENT;  // takes the place of `down`'s norm while it remembers
 };
 
 template <CompressedAttentionSpec S, int SPLITS>
@@ -76,7 +79,12 @@ class EntryList {
     return {column, owner};
   }
 
-  DEVICE u32 in_window() const { return min(owner.position + 1, u32(S.block.memory.usual.window)); }
+  // How many positions after its own the query sees.
+  DEVICE u32 ahead() const { return S.sees_span ? uniform(shared().pass.spans[owner.job].count - 1 - owner.index) : 0; }
+  DEVICE u32 in_window() const {
+    const u32 most = S.block.memory.usual.window + (S.sees_span ? uniform(owner.index) + 1 : 0);
+    return min(owner.position + 1, most) + ahead();
+  }
   DEVICE u32 compressed() const { return COMPRESSED ? (owner.position + 1) / larger(S.compressor.stride, 1) : 0; }
   DEVICE u32 length() const {
     return in_window() + (INDEXED ? min(compressed(), u32(S.indexer.chosen)) : compressed());
@@ -90,9 +98,10 @@ class EntryList {
     const u32 block = first + self.lane / WARP_ROWS * SPLITS;
     const u32 index = block * TILE_ROWS + self.lane % WARP_ROWS * WARPS + self.warp;
     u64 source = NOWHERE;
-    if (index < in_window()) {
-      source = index <= owner.index ? FRESH_WINDOW + column - index
-                                    : u64(entry_address<S.window>(self, owner.job, owner.position - index));
+    if (const u32 after = ahead(); index < in_window()) {
+      source = index <= owner.index + after
+                   ? FRESH_WINDOW + column + after - index
+                   : u64(entry_address<S.window>(self, owner.job, owner.position + after - index));
     }
     if constexpr (COMPRESSED) {
       using Entries = Compressor<S.compressor>;
@@ -156,6 +165,15 @@ class EntryList {
       if (stores && fresh == FRESH_WINDOW + column)
         write(self, entry, entry_address<S.window>(self, owner.job, owner.position));
     }
+  }
+
+  // For a drafter that remembers: one warp adds the column's entry to the window.
+  DEVICE void store(Consumer& self, const u8* weights, const Mail& mail) const {
+    Pack<u32, 2> entry[TURNS];
+    receive(Wait::ENTRIES, self.round, entry,
+            [&](int turn) { return Poll{has_turn(self, turn), mail.window[column] + dimension_of(self, turn) / 2}; });
+    finish(self, weights, owner.position, entry);
+    write(self, entry, entry_address<S.window>(self, owner.job, owner.position));
   }
 
   // What is read between two exchanges would otherwise have to come from memory while all wait.

@@ -101,7 +101,7 @@ class Indexer {
     }
     Selection::template select<WIDTH>(self, mail.selection, room.selecting, count_of,
                                       [&](int column, u32 place, u32 entry) {
-                                        if (self.launch.routes && local_shard() == 0 && !shared().pass.is_drafters())
+                                        if (self.launch.routes && local_shard() == 0)
                                           reported_choices<WIDTH>(self, column)[place] = entry;
                                       });
   }

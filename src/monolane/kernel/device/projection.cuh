@@ -51,6 +51,11 @@ DEVICE constexpr Projection with_batches_of(Projection projection, int turns) {
   return projection;
 }
 
+DEVICE constexpr Projection with_norm(Projection projection, long long norm) {
+  projection.norm = norm;
+  return projection;
+}
+
 // The tiles that one SM multiplies: `count` of them, from `first` on in steps of `stride`.
 struct Deal {
   int first;
@@ -110,6 +115,12 @@ struct Tiling {
   }
 
   static DEVICE Deal deal(int first = first_tile()) { return {first, SMS, local_tiles(first), P.rows}; }
+
+  // Of only the tiles that have any row from `first_row` up to `end_row`.
+  static DEVICE Deal deal_rows(int first_row, int end_row = P.rows) {
+    const int first = first_row / P.tile_rows + first_tile();
+    return {first, SMS, int(u32(ceil_div(end_row, P.tile_rows) + SMS - 1 - first) / SMS), P.rows};
+  }
 
   // The producer's. Without `opaque_uniform`, every projection's addresses would hold its registers throughout.
   static DEVICE Deal streamed_deal() { return deal(opaque_uniform(first_tile())); }

@@ -103,6 +103,9 @@ struct JobDrafts {
   u32 newest;           // the column of the last position that the drafter has remembered
 };
 
+// An MTP head that has streams drafts from all of the model's.
+constexpr int HELD_STREAMS = AUTOREGRESSIVE && DRAFTER_HAS_STREAMS ? STREAMS : 1;
+
 // What must outlast the drafter's passes.
 struct DrafterState {
   JobDrafts jobs[COLUMNS];
@@ -113,8 +116,9 @@ struct DrafterState {
   u32 is_idle;             // between these two passes of the model
   u32 step;                // which draft an autoregressive drafter is making
   u32 rounds_before;       // the model's pass
+  u32 rounds_before_own;   // the drafter's latest pass
   // Rows of a residual that is set aside: the one from which MTP drafts, or the one around DFlash 2's convolutions.
-  float held[COLUMNS][LOCAL_ROWS];
+  float held[COLUMNS][HELD_STREAMS * LOCAL_ROWS];
 };
 
 // Where the residual has several streams (streams.cuh): this SM's rows, and how the next output is to join them.

@@ -42,6 +42,13 @@ DEVICE void join_output(Consumer& self, Visit visit) {
   });
 }
 
+// Of two rows, for a drafter that taps this in place of a block's input.
+DEVICE u32 mean_of_streams(u32 column, u32 local) {
+  float sums[2] = {};
+  UNROLL for (int i = 0; i < 2 * STREAMS; ++i) sums[i % 2] += streams().rows[column][i / 2][local + i % 2];
+  return Half::pack(sums[0] * (1.0f / STREAMS), sums[1] * (1.0f / STREAMS));
+}
+
 // Sends the next block's input, which is the sum of `term(column, stream, local)` over the streams.
 template <int WIDTH, class Term>
 DEVICE void send_input(Consumer& self, Term term) {
@@ -49,7 +56,9 @@ DEVICE void send_input(Consumer& self, Term term) {
     if (!exists) return;
     float sums[2] = {};
     UNROLL for (int i = 0; i < 2 * STREAMS; ++i) sums[i % 2] += term(column, i / 2, local + i % 2);
-    send_residual<WIDTH>(self, column, residual_row(local), Half::pack(sums[0], sums[1]));
+    const u32 pair = Half::pack(sums[0], sums[1]);
+    send<WIDTH>(self.mail<CommonMail>().residual, column, residual_row(local), pair, self.round);
+    send_to_taps(self, column, residual_row(local), TAPS_MEAN ? mean_of_streams(column, local) : pair);
   });
 }
 

@@ -10,13 +10,7 @@ using DraftAttentionSpec = AttentionSpec;
 template <DraftAttentionSpec S>
 class DraftAttention : public Attention<S> {
   using Range = KvRange<S.shape>;
-
-  // The same matrix behind another norm.
-  static constexpr Projection CONTEXT = [] {
-    Projection projection = S.qkv;
-    projection.norm = S.context_norm;
-    return projection;
-  }();
+  static constexpr Projection CONTEXT = with_norm(S.qkv, S.context_norm);
 
  public:
   template <class Reader>
@@ -46,12 +40,8 @@ class DraftAttention : public Attention<S> {
   }
 
  private:
-  // The tiles that have any row of a key or a value.
   static DEVICE Deal deal_keys_and_values() {
-    constexpr int FIRST = S.shape.heads * S.shape.head_dim / S.qkv.tile_rows;
-    constexpr int END = ceil_div((S.shape.heads + 2 * S.shape.kv_heads) * S.shape.head_dim, S.qkv.tile_rows);
-    const int first = FIRST + sm_index();
-    return {first, SMS, int(u32(END + SMS - 1 - first) / SMS), S.qkv.rows};
+    return Tiling<CONTEXT>::deal_rows(S.shape.heads * S.shape.head_dim, Heads<S>::FIRST_GATE * S.shape.head_dim);
   }
 };
 

@@ -47,14 +47,8 @@ class MtpInput {
     join<WIDTH>(self, weights, newest, drafter().step == 0 ? S.model_norm : S.drafter_norm);
   }
 
-  template <class Reader>
-  static DEVICE void stream_remembered(Reader& reader, const u8* weights) {
-    stream(reader, weights);
-  }
-
   static DEVICE void remember(Consumer& self, const u8* weights) {
     join<COLUMNS>(self, weights, self.warp, S.model_norm);
-    self.context_round = self.round;
   }
 
  private:
@@ -128,7 +122,7 @@ struct TapInput {
   }
 
   static DEVICE void remember(Consumer& self, const u8* weights) {
-    self.context_round = ++self.round;
+    ++self.round;
     Matvec<S.fc, COLUMNS>::run(self, Phase::DRAFTER, weights, self.mail<Mail>().taps, drafter().taps_tag,
                                [&](Output output) { replace_residual<COLUMNS>(self, output); });
   }

@@ -34,11 +34,7 @@ class DraftLatentAttention : public LatentAttention<S> {
   }
 
  private:
-  // The tiles that have any row of the entry.
-  static DEVICE Deal deal_entries() {
-    const int first = Base::FIRST_ENTRY_ROW / S.down.tile_rows + sm_index();
-    return {first, SMS, int(u32(ceil_div(S.down.rows, S.down.tile_rows) + SMS - 1 - first) / SMS), S.down.rows};
-  }
+  static DEVICE Deal deal_entries() { return Tiling<S.down>::deal_rows(Base::FIRST_ENTRY_ROW); }
 };
 
 }  // namespace monolane

@@ -140,7 +140,7 @@ class Experts {
     if (!is_active()) return;
     const u32 live = live_columns(producer.launch);
     producer.await_routes();
-    live == 1 ? stream_chosen<1>(producer, weights, live) : stream_chosen<COLUMNS>(producer, weights, live);
+    is_narrow(live) ? stream_chosen<1>(producer, weights, live) : stream_chosen<COLUMNS>(producer, weights, live);
   }
 
   template <int WIDTH>

@@ -21,6 +21,7 @@ struct IndexedAttentionSpec {
 
 template <IndexedAttentionSpec S>
 class IndexedAttention {
+ protected:
   static constexpr u32 STRIDE = S.indexer.keys.stride;
   static constexpr u32 BUDGET = S.indexer.chosen * STRIDE;
   static constexpr int INDEX_QUERIES = S.indexer.heads * S.indexer.keys.entries.dim;
