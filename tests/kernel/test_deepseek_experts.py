@@ -13,13 +13,16 @@ from tests.support.kernel import MACHINES, assert_within_the_bound, decode, open
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize(("case", "ranks"), [("kimi", 1), ("long rows", 1), ("groups", 1), ("v4 apart", 2)])
-def test_the_logits_are_within_the_bound_and_drafts_change_no_bit(tmp_path, monkeypatch, machine, case, ranks):
+@pytest.mark.parametrize(
+    ("case", "ranks", "sms"), [("kimi", 1, 4), ("long rows", 1, 4), ("groups", 1, 4), ("v4 apart", 2, 22)]
+)
+def test_the_logits_are_within_the_bound_and_drafts_change_no_bit(tmp_path, monkeypatch, machine, case, ranks, sms):
+    """With 11 SMs to a rank, the last have tiles of the shared expert and none of the routed ones."""
     built = mixture(tmp_path, monkeypatch, case)
     options = BackendOptions(kv_cache_gb=0.02, tensor_parallel_size=ranks)
-    backend = KernelBackend(open_machine(machine), built.model, built.checkpoint.tensors, torch.bfloat16, options)
+    backend = KernelBackend(open_machine(machine, sms), built.model, built.checkpoint.tensors, torch.bfloat16, options)
     poison(backend)
-    assert_within_the_bound(built.checkpoint, backend, 20, 4 if case == "long rows" else 40)
+    assert_within_the_bound(built.checkpoint, backend, 20, 4 if case == "long rows" else 24)
 
     prompt = random.Random(0).choices(range(300), k=30)
     prompt += prompt[:20]  # what follows is a copy, so it is drafted

@@ -113,7 +113,9 @@ class Experts(Block):
         }
 
     def _apart_spec(self, layout: Layout) -> Fields:
-        return {"gate_up": layout.projection("shared_gate_up", self.eps), "down": layout.projection("shared_down")}
+        """The first SMs have the router's tiles, so the gate and up start from the last."""
+        gate_up = {**layout.projection("shared_gate_up", self.eps), "backwards": True}
+        return {"gate_up": gate_up, "down": layout.projection("shared_down")}
 
     def forward(self, weights: Weights, residual: Residual, batch: Batch, memory: Tensor) -> Tensor:
         """No shape depends on the routing, so the host never waits for it."""
