@@ -32,6 +32,12 @@ def test_each_draft_costs_more_and_experts_make_drafts_dearer():
     assert all(cheap < dear for cheap, dear in zip(dense[1:], sparse[1:], strict=True))
 
 
+def test_after_a_long_context_an_fp8_cache_makes_drafts_dearer_beside_a_plain_pass():
+    models = (model_of("Qwen3.8-27B", "fp8", mtp=True, fp8_cache=fp8) for fp8 in (False, True))
+    plain, fp8 = (DraftCosts(Plan.of(each, torch.bfloat16, H200), [job_of(131_072)], 3).relative() for each in models)
+    assert fp8[3] > plain[3]
+
+
 def test_probes_take_at_most_a_hundredth_of_the_time():
     drafts = DraftCosts(plan_of("Qwen3.6-35B-A3B"), [job_of()], 3).describe(3, None)
     assert 0.009 < (drafts.costs[1] - 1) / drafts.probe_interval <= 0.01

@@ -19,7 +19,7 @@ _WIDE_US = 0.6  # more in a wide pass, and then for each thousand values of the 
 _WIDE_US_PER_1000 = 0.2
 _COLUMN_US_PER_1000 = 0.06  # for each of its tokens
 _RECURRENCE_US = 1.0  # for each draft, since they go through a recurrent state one by one
-_DRAFTED_PAGES = 1.6  # the time of attention with drafts, over that of reading its pages
+_DRAFTED_PAGES = 1.6  # the time of attention with drafts, over that of reading its pages at 16 bits
 _MASK_US = 300.0  # an accepted draft waits so long for the host to send the grammar's next mask
 
 _MARGIN = 1.05  # drafts must promise this much more than none, which covers the error of these estimates
@@ -37,7 +37,7 @@ class _Work:
 
     def __init__(self, plan: Plan, stages: Sequence[tuple[Stage, int]], position: int) -> None:
         self._hidden = plan.model.head.hidden
-        self._phases = self._routed = self._recurrent = 0
+        self._phases = self._routed = self._recurrent = self._paged_values = 0
         self._bytes = dict.fromkeys(("shared", "per token", "pages", "state"), 0)
         for stage, count in stages:
             memory, copies = stage.block.memory(), count * plan.local_shards
@@ -49,12 +49,14 @@ class _Work:
                 memory_bytes = phase.memory_values * memory.stored_as(plan.dtype).itemsize if memory else 0
                 self._bytes["per token" if phase.per_token else "shared"] += copies * weight_bytes
                 self._bytes["state" if phase.recurrent else "pages"] += copies * memory_bytes
+                self._paged_values += 0 if phase.recurrent else copies * phase.memory_values
 
     def pass_us(self, jobs: int, drafts: int) -> float:
         tokens, sizes = jobs * (1 + drafts), self._bytes
         wide_us = _WIDE_US + self._hidden / 1000 * (_WIDE_US_PER_1000 + tokens * _COLUMN_US_PER_1000)
         waits_us = self._phases * (_PHASE_US + (tokens > 1) * wide_us) + self._routed * _ROUTED_US
-        memory_bytes = sizes["state"] + sizes["pages"] * (_DRAFTED_PAGES if drafts else 1)
+        # With drafts, attention is bound by its arithmetic, of which an FP8 cache saves nothing.
+        memory_bytes = sizes["state"] + (2 * self._paged_values * _DRAFTED_PAGES if drafts else sizes["pages"])
         size_bytes = sizes["shared"] + tokens * sizes["per token"] + jobs * memory_bytes
         return waits_us + self._recurrent * drafts * _RECURRENCE_US + size_bytes / _BYTES_PER_US
 
