@@ -11,7 +11,6 @@ import torch
 
 from monolane import LLM, MonolaneError
 from monolane.backends import BackendOptions
-from monolane.blocks import Attention, Block
 from monolane.check.compare import forced_logits
 from monolane.check.reference import reference_logits
 from monolane.checkpoint.folder import Checkpoint
@@ -20,6 +19,7 @@ from monolane.models import describe
 from tests.support.cache_scales import add_cache_scales, add_tensors
 from tests.support.checkpoints import write_checkpoint
 from tests.support.laneformer import write_laneformer
+from tests.support.shapes import model_of
 
 CPU = torch.device("cpu")
 MODULE = "model.layers.1.self_attn"
@@ -103,10 +103,15 @@ def test_the_same_memory_holds_twice_the_tokens_and_a_token_reads_half_the_cache
     assert [model.memory_bytes_moved(torch.bfloat16, 100) for model in models] == [25_600, 12_800]
 
 
-def test_a_block_with_pages_refuses_unless_it_says_otherwise(clean, monkeypatch):
-    monkeypatch.setattr(Attention, "with_fp8_cache", Block.with_fp8_cache)
-    with pytest.raises(MonolaneError, match="kv_cache_dtype=fp8 is not supported for this model: its Attention"):
-        LLM(clean, kv_cache_dtype="fp8")
+@pytest.mark.parametrize(
+    ("shape", "block"), [("GLM-4.7-Flash", "LatentAttention"), ("Qwen4-35B-A3B", "IndexedAttention")]
+)
+def test_other_kinds_of_attention_are_refused(shape, block):
+    with pytest.raises(MonolaneError, match="kv_cache_dtype=fp8 is not supported for this model"):
+        model_of(shape, fp8_cache=True)
+    attention = next(stage.block for stage in model_of(shape).stages if type(stage.block).__name__ == block)
+    with pytest.raises(MonolaneError, match=f"its {block} has only a 16-bit cache"):
+        attention.with_fp8_cache(scaled=False)
 
 
 @pytest.mark.parametrize("name", ["fp8_e5m2", "int8", "", None])

@@ -81,7 +81,7 @@ def test_keys_and_values_reach_their_pages_and_nothing_else_and_come_back(both, 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize(("head_dim", "scaled"), [(48, True), (128, False)])
 def test_an_fp8_cache_gets_pytorchs_own_codes_and_gives_them_back(both, head_dim, scaled):
-    """The values are every kind of 16-bit number, ties and NaNs too. RoPE's one position turns no key."""
+    """The values are every kind of FP16 number, ties and NaNs too. RoPE's one position turns no key."""
     rope = Rope((1.0,) * (head_dim // 2))
     block = Attention(16, 2, 2, head_dim, 1e-2, rope).with_fp8_cache(scaled=scaled)
     kind, tables = block.memory(), {rope: rope.table(1, DEVICE).expand(100, -1, -1).contiguous()}
@@ -91,7 +91,11 @@ def test_an_fp8_cache_gets_pytorchs_own_codes_and_gives_them_back(both, head_dim
     def run():
         layer = torch.zeros((4, *kind.shape), dtype=kind.stored_as(DTYPE), device=DEVICE)
         batch = batch_of([Chunk([0] * 100, 0, [torch.randperm(4).tolist()])], [kind], tables, layer.device)
-        values = torch.randint(-(1 << 15), 1 << 15, (100, 2 * head_dim), dtype=torch.int16).to(DEVICE).view(DTYPE)
+        values = (
+            torch.randint(-(1 << 15), 1 << 15, (100, 2 * head_dim), dtype=torch.int16)
+            .view(torch.float16)
+            .to(DEVICE, DTYPE)
+        )
         qkv = torch.cat((noise(100, 4 * head_dim), values), dim=1)
         queries = block._rotate_and_store(weights, qkv, batch, layer)
         return layer.float(), block._past(*batch.spans[kind].each, layer, block._scales(weights), queries)

@@ -56,11 +56,10 @@ struct Attention {
   using Team = Roles<S.consumers, S.producer_registers>;
 
   static constexpr int QUERIES = 64 * S.consumers;
-  static constexpr int BLOCKS =
-      S.keys / BLOCK_TOKENS;  // a block of a page is [key or value][head_dim / 8][position][8]
+  // A block of a page is [key or value][head_dim / 8][position][8], or in FP8 has 16 in the place of 8.
+  static constexpr int BLOCKS = S.keys / BLOCK_TOKENS;
   static constexpr int PART_BYTES = BLOCK_TOKENS * S.head_dim * 2;
-  static constexpr int STORED_BYTES =
-      S.fp8 ? PART_BYTES / 2 : PART_BYTES;  // in FP8 it is [head_dim / 16][position][16]
+  static constexpr int STORED_BYTES = S.fp8 ? PART_BYTES / 2 : PART_BYTES;
   static constexpr int MATRIX_BYTES = 8 * 8 * 2;
   static constexpr int PANELS = ceil_div(S.head_dim, PANEL_COLUMNS);
   static constexpr int PANEL_BYTES = QUERIES * PANEL_ROW_BYTES;
