@@ -56,7 +56,7 @@ def assert_matches(logits, folder):
 def test_both_forms_and_the_checks_oracle_give_the_logits_of_transformers(case, tmp_path, monkeypatch):
     folder = CASES[case](tmp_path)
     network = load(folder).network
-    monkeypatch.setattr(latent_forms, "_MASKED_QUERIES", 100)
+    monkeypatch.setattr(latent_forms, "_MASKED_QUERIES", 50)
     monkeypatch.setattr(latent_forms, "_EXPANDED_BYTES", 200_000)  # so that the heads take turns
     for expands in (False, True):
         monkeypatch.setattr(latent_forms, "_expanding_pays", lambda *_, expands=expands: expands)

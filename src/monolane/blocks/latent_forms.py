@@ -6,11 +6,8 @@ Expanded   The keys and values of the whole past are made first, and attention i
            models a pair of a query and a key takes half the arithmetic, so this suits long chunks.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from monolane import fused
@@ -19,7 +16,7 @@ from monolane.memory.kinds import BLOCK_TOKENS, VEC_VALUES, Span, Spans
 
 _EXPANDED_BYTES = 512 << 20  # the most scratch for keys and values. The heads take turns at it
 _EXPANSION_COST = 2  # making a key and a value takes so many times as long as its arithmetic, since they are copied
-_MASKED_QUERIES = 2048  # an explicit mask has queries x keys entries, so the queries go in pieces
+_MASKED_QUERIES = 1024  # an explicit mask has queries x keys entries, so the queries go in pieces
 
 
 def reads_in_place(like: Tensor, rank: int, rope_dim: int) -> bool:
@@ -58,22 +55,31 @@ def absorbed(
     else:
         whole = torch.cat((latent.transpose(0, 1), rotated), dim=2).split(spans.counts)
         pieces = [
-            piece[:, :, :rank]
+            _attend_to_entries(own, _entries(layer, span), span, scale)
             for span, own in zip(spans.each, whole, strict=True)
-            for piece in _attend_to_entries(own, _entries(layer, span), span.start, scale)
         ]
-        attended = torch.cat(pieces).transpose(0, 1)
+        attended = torch.cat(pieces)[:, :, :rank].transpose(0, 1)
     torch.bmm(attended, values.mT, out=out.transpose(0, 1))
 
 
-def _attend_to_entries(queries: Tensor, entries: Tensor, start: int, scale: float) -> Iterator[Tensor]:
-    """For one piece of the tokens after another. To PyTorch, a token's heads are so many queries of a single head."""
-    heads = queries.shape[1]
-    for piece in queries.split(max(1, _MASKED_QUERIES // heads)):
-        positions = torch.arange(end := start + len(piece), device=queries.device)
-        visible = positions <= positions[start:].repeat_interleave(heads)[:, None]
-        seen, rows, start = entries[None, None, :end], piece.flatten(0, 1)[None, None], end
-        yield scaled_dot_product_attention(rows, seen, seen, visible, scale=scale).reshape(piece.shape)
+def _attend_to_entries(queries: Tensor, entries: Tensor, span: Span, scale: float) -> Tensor:
+    """To PyTorch, a token's heads are so many queries of a single head."""
+    rows, entries = queries.flatten(0, 1)[None], entries[None]
+    return _attend_masked(rows, entries, entries, span, scale).view(queries.shape)
+
+
+def _attend_masked(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float) -> Tensor:
+    """All are [head, row, dimension], and each of the span's tokens has as many rows of `q`.
+
+    The mask is explicit, since without one ROCm's flash kernel may line the queries up with the first keys.
+    """
+    token_rows, pieces, start = q.shape[1] // (span.end - span.start), [], span.start
+    for piece in q.split(max(1, _MASKED_QUERIES // token_rows) * token_rows, dim=1):
+        positions = torch.arange(end := start + piece.shape[1] // token_rows, device=q.device)
+        visible, start = positions <= positions[start:].repeat_interleave(token_rows)[:, None], end
+        seen = k[None, :, :end], v[None, :, :end]
+        pieces.append(scaled_dot_product_attention(piece[None], *seen, visible, scale=scale)[0])
+    return torch.cat(pieces, dim=1)
 
 
 def expanded(
@@ -94,7 +100,7 @@ def expanded(
             each = (len(q), -1, -1)
             k = torch.bmm(plain.expand(each), keys[some]), rotated.expand(each)
             v = torch.bmm(plain.expand(each), values[some].mT)
-            attended = _attend_paged(q, k, v, chunk, scale) if sizes else _attend_plainly(q, k, v, span.end, scale)
+            attended = _attend_paged(q, k, v, chunk, scale) if sizes else _attend_plainly(q, k, v, span, scale)
             rows[:, some] = attended[:, :, :value_dim].transpose(0, 1)
 
 
@@ -117,9 +123,9 @@ def _attend_paged(q: Tensor, k: tuple[Tensor, Tensor], v: Tensor, chunk: Tensor,
     return rows.view(q.shape)
 
 
-def _attend_plainly(q: Tensor, k: tuple[Tensor, Tensor], v: Tensor, end: int, scale: float) -> Tensor:
-    keys, values = (pad(x, (0, q.shape[2] - x.shape[2]))[None, :, :end] for x in (torch.cat(k, dim=2), v))
-    return scaled_dot_product_attention(q[None], keys, values, causal_lower_right(q.shape[1], end), scale=scale)[0]
+def _attend_plainly(q: Tensor, k: tuple[Tensor, Tensor], v: Tensor, span: Span, scale: float) -> Tensor:
+    keys, values = (pad(x, (0, q.shape[2] - x.shape[2])) for x in (torch.cat(k, dim=2), v))
+    return _attend_masked(q, keys, values, span, scale)
 
 
 def _entries(layer: Tensor, span: Span) -> Tensor:
