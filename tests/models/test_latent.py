@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from monolane import LLM, SamplingParams
 from monolane.blocks import latent_forms
@@ -48,6 +48,10 @@ def logits_in_chunks(network):
     return network.logits(torch.cat(pieces)).cpu()
 
 
+def oracle_logits(folder):
+    return reference.reference_logits(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.float32, torch.device("cpu"))
+
+
 def assert_matches(logits, folder):
     torch.testing.assert_close(logits, reference_logits(folder, TOKENS, torch.float32)[4:], atol=5e-4, rtol=0)
 
@@ -61,8 +65,7 @@ def test_both_forms_and_the_checks_oracle_give_the_logits_of_transformers(case, 
     for expands in (False, True):
         monkeypatch.setattr(latent_forms, "_expanding_pays", lambda *_, expands=expands: expands)
         assert_matches(logits_in_chunks(network), plain_twin(folder))
-    oracle = reference.reference_logits(Checkpoint.open(folder), [*TOKENS, 0], 96, torch.float32, torch.device("cpu"))
-    assert_matches(oracle, plain_twin(folder))
+    assert_matches(oracle_logits(folder), plain_twin(folder))
 
 
 def test_ranks_give_the_same_logits_whether_they_share_a_process_or_not(folder, tmp_path):
@@ -88,6 +91,19 @@ def test_kimi_has_the_settings_and_the_weights_that_transformers_finds_in_it(tmp
     assert {role: str(each) for role, each in formats.items()} == dict.fromkeys(
         ("gate_up", "down"), "int4 in groups of 32"
     )
+
+
+@pytest.mark.parametrize("original", [True, False])
+def test_kimi_loads_as_transformers_saves_it(tmp_path, original):
+    text = AutoModelForCausalLM.from_pretrained(plain := write_checkpoint(tmp_path / "text", "deepseek_v3"))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("kimi_k25", text_config=text.config, vision_config=vision, tie_word_embeddings=False)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path, save_original_format=original)
+    assert_matches(logits_in_chunks(load(tmp_path).network), plain)
+    assert_matches(oracle_logits(tmp_path), plain)
 
 
 def test_an_mtp_layer_is_found_even_if_the_model_is_cut_short(tmp_path):

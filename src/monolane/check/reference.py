@@ -164,6 +164,7 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
     """
     if prefix.startswith("model.") and not (checkpoint.body and prefix.startswith(checkpoint.body)):
         prefix = checkpoint.body + prefix.removeprefix("model.")
+        prefix = prefix.replace(f"{checkpoint.body}layers.", checkpoint.layers, 1)
     elif prefix == "lm_head":
         prefix = checkpoint.tables[1].removesuffix(".weight")
     for role, buffer in list(module.named_buffers(recurse=False)):

@@ -221,6 +221,13 @@ class Checkpoint:
         names = files.names if files else ()
         return next((body for body in _BODIES if any(name.startswith(body) for name in names)), "model.")
 
+    @cached_property
+    def layers(self) -> str:
+        """What comes before a layer's number in a name. Transformers saves Kimi's layers as `blocks`."""
+        files = self.files if self.config.model_type == "deepseek_v3" else None
+        renamed = files and f"{self.body}blocks.0.input_layernorm.weight" in files.names
+        return f"{self.body}{'blocks' if renamed else 'layers'}."
+
     @property
     def tables(self) -> tuple[str, str]:
         """The names of the embedding's tensor and the head's. If they are tied, the files may lack either."""

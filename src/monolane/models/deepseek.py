@@ -62,7 +62,7 @@ def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
 
 def _decoder(checkpoint: Checkpoint, sparse: Sequence[bool]) -> Model:
     settings.refuse_switches(checkpoint.config, _SWITCHES)
-    layers = (layer_stages(checkpoint, f"{checkpoint.body}layers.{layer}.", each) for layer, each in enumerate(sparse))
+    layers = (layer_stages(checkpoint, f"{checkpoint.layers}{layer}.", each) for layer, each in enumerate(sparse))
     return with_ends(checkpoint, [stage for stages in layers for stage in stages])
 
 
