@@ -11,6 +11,7 @@ from monolane.backends.startup_check import StartupCheck
 from monolane.bench.shapes import shape_folder
 from monolane.check.compare import Reference, dictate
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.options import CheckpointOptions
 from monolane.engine import Engine
 from monolane.engine.request import Request
 from tests.support.deepseek_v4 import write_deepseek_v4
@@ -84,11 +85,16 @@ def test_a_list_of_more_entries_than_are_located_at_once(machine, tmp_path):
     assert comparison.passed, comparison
 
 
+def real_widths():
+    """A layer of each kind. With fewer experts, the oracle has room for a long context."""
+    with shape_folder("DeepSeek-V4-Flash", 33_000, max_layers=4) as folder:
+        return Checkpoint.open(folder, CheckpointOptions(hf_overrides={"n_routed_experts": 16}), random_weights=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_the_real_widths_are_within_the_bound_up_to_32k(ranks):
-    with shape_folder("DeepSeek-V4-Flash", 33_000, max_layers=4) as folder:
-        checkpoint = Checkpoint.open(folder, random_weights=True)
+    checkpoint = real_widths()
     backend = open_kernel(checkpoint, "cuda", max_model_len=33_000, ranks=ranks)
     for context in (100, 2040, 32_750):
         comparison = compared(checkpoint, backend, context, 40)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from monolane.blocks.entry_lists import EntryList
 
 _LEAST_HEADS = 16  # of a tensor-core product
-# The most heads of a program, the entries that it takes at a time, and the stages of its loads. Other cards have less
-# shared memory.
-_ON_HOPPER, _ELSEWHERE = (32, 32, 2), (16, 16, 1)
+# The most heads of a program, the entries that it takes at a time, and the stages of its loads. On an H100, programs of
+# 32 heads took more than twice as long. Other cards have less shared memory.
+_ON_HOPPER, _ELSEWHERE = (64, 64, 2), (16, 16, 1)
 
 
 def attend_in_place(queries: Tensor, lists: Sequence["EntryList"], sinks: Tensor, eps: float) -> None:
