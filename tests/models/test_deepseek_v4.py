@@ -8,12 +8,14 @@ from itertools import pairwise
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from monolane import LLM, SamplingParams
 from monolane.blocks import CompressedAttention, Experts, entry_lists, indexer
 from monolane.check import deepseek_v4, reference
 from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
+from monolane.cli import app
 from monolane.errors import MonolaneError
 from monolane.fused.products import Gate
 from monolane.jobs import Chunk
@@ -29,6 +31,7 @@ from tests.support.scripted import dictate
 
 CPU = torch.device("cpu")
 TOKENS = random.Random(0).choices(range(320), k=300)
+FILE = "model.safetensors"
 CUTS = (3, 70, 71, 131, 300)
 
 
@@ -160,12 +163,26 @@ def test_an_answer_from_the_prefix_cache_is_the_cold_one(tmp_path):
 
 def test_either_releases_draft_layers_are_passed_over(tmp_path):
     folder = write_deepseek_v4(tmp_path, compress_ratios=[0, 4, 128, 0, 0, 0], dspark_block_size=5)
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    tensors = {name: each.clone() for name, each in load_file(folder / FILE).items()}
     drafts = {
         name.replace("layers.0.", "mtp.2."): each.clone() for name, each in tensors.items() if "layers.0." in name
     }
-    save_file(tensors | drafts, folder / "model.safetensors")
+    save_file(tensors | drafts, folder / FILE)
     assert len(describe(Checkpoint.open(folder)).stages) == 3 + 4 * 3
+
+
+def test_a_folder_with_transformers_names_is_refused(tmp_path):
+    tensors = {f"model.{name}": each.clone() for name, each in load_file(write_deepseek_v4(tmp_path) / FILE).items()}
+    save_file(tensors, tmp_path / FILE)
+    with pytest.raises(MonolaneError, match="these tensors have transformers' names"):
+        describe(Checkpoint.open(tmp_path))
+
+
+@pytest.mark.slow
+def test_the_command_checks_it(folder):
+    result = CliRunner().invoke(app, ["check", str(folder), "--backend", "torch", "--context", "200", "--json"])
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout.splitlines()[-1])["passed"]
 
 
 def test_the_indexers_queries_count_as_read_only_where_there_is_a_choice(folder):
@@ -173,9 +190,7 @@ def test_the_indexers_queries_count_as_read_only_where_there_is_a_choice(folder)
     weights = [
         model.bytes_per_token(torch.bfloat16, at) - model.memory_bytes_moved(torch.bfloat16, at) for at in (34, 35)
     ]
-    assert (
-        weights[1] - weights[0] == load_file(folder / "model.safetensors")["layers.1.attn.indexer.wq_b.weight"].nbytes
-    )
+    assert weights[1] - weights[0] == load_file(folder / FILE)["layers.1.attn.indexer.wq_b.weight"].nbytes
 
 
 @pytest.mark.slow

@@ -43,6 +43,10 @@ def deepseek_v4(checkpoint: Checkpoint) -> Model:
     settings.refuse_switches(config, _SWITCHES)
     kinds = settings.layer_kinds(config, (WINDOW_ONLY, INDEXED, COMPRESSED))
     blocks = {kind: attention_of(config, kind) for kind in set(kinds)}
+    if checkpoint.files and any(name.startswith("model.layers.") for name in checkpoint.files.names):
+        raise MonolaneError(
+            "deepseek_v4 loads from DeepSeek's own files, and these tensors have transformers' names (model.layers...)"
+        )
     for layer, (kind, experts) in enumerate(zip(kinds, config.mlp_layer_types, strict=True)):
         stages += layer_stages(checkpoint, f"layers.{layer}.", blocks[kind], hashed=experts == "hash_moe")
     return with_ends(checkpoint, [*stages, connection_stage(config, "hc_head", writes=False)])
