@@ -27,7 +27,7 @@ test-oldest: $(OLDEST)/.ready
 		tests/checkpoint/test_options.py tests/models/test_families.py tests/models/test_experts.py \
 		tests/models/test_hybrids.py tests/models/test_deepseek_experts.py \
 		tests/laneformer/test_transformers_api.py tests/text/test_tokenizer.py tests/text/test_tekken.py tests/text/test_kimi.py \
-		tests/text/test_template.py
+		tests/text/test_template.py tests/models/test_deepseek_v4.py
 
 # The builds for NVIDIA's other cards, and more for Hopper. They would take `make test` past ten minutes.
 test-builds: $(READY)
