@@ -25,9 +25,9 @@ test-oldest: $(OLDEST)/.ready
 	PYTHONPATH="$(abspath $(OLDEST))" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not slow" \
 		tests/checkpoint/test_folder.py tests/checkpoint/test_hub.py tests/check/test_drafts.py \
 		tests/checkpoint/test_options.py tests/models/test_families.py tests/models/test_experts.py \
-		tests/models/test_hybrids.py tests/models/test_deepseek_experts.py \
-		tests/laneformer/test_transformers_api.py tests/text/test_tokenizer.py tests/text/test_tekken.py tests/text/test_kimi.py \
-		tests/text/test_template.py tests/models/test_deepseek_v4.py
+		tests/models/test_hybrids.py tests/models/test_deepseek_experts.py tests/models/test_deepseek_v4.py \
+		tests/models/test_qwen4.py tests/laneformer/test_transformers_api.py tests/text/test_tokenizer.py \
+		tests/text/test_tekken.py tests/text/test_kimi.py tests/text/test_template.py
 
 # The builds for NVIDIA's other cards, and more for Hopper. They would take `make test` past ten minutes.
 test-builds: $(READY)

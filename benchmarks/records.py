@@ -39,6 +39,9 @@ RUNS = (
     "Qwen3.6-35B-A3B",
     "GLM-4.7-Flash --context 128,8192,32768",
     *(f"Kimi-K2.6 {portion}" for portion in ("--stored-experts 64", "--rank-of 8")),
+    "Qwen4-35B-A3B --quantization fp8 --context 128,8192,32768,131072",
+    "Qwen4-35B-A3B-FP8",
+    "Qwen4-35B-A3B-FP8 --table-memory host",
     LANE,
 )
 _CONTEXTS = "--quantization fp8 --context 128,32768,131072"

@@ -24,6 +24,7 @@ SHAPE = "Qwen4-35B-A3B-FP8"  # 38.9 GB of weights, a table of 20.5, and 5.7 for 
 def memory(monkeypatch):
     free = {"cpu": 100 * GB}
     monkeypatch.setattr(capacity, "free_bytes", lambda device: free[device.type])
+    monkeypatch.setattr(capacity, "_shares_host_memory", lambda _: False)
     return free
 
 

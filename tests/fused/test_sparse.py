@@ -95,6 +95,7 @@ def test_an_indexer_chooses_the_same_entries(both, weighted, monkeypatch):
 
 def attended(head_dim, extents):
     """The tests dictate the choices, since rounding would decide a near-tie."""
+    torch.manual_seed(0)
     rope = Rope(tuple(100 ** (-2 * pair / head_dim) for pair in range(head_dim // 2)))
     block = IndexedAttention(
         HIDDEN, 6, 2, head_dim, 1e-6, rope, qk_norm=True, gated=True, normed=False, indexer=INDEXER
@@ -127,7 +128,6 @@ def test_hoppers_masked_attention_hands_over_to_gathering(in_place, spread_choic
     extents = [(20, 29), (702, 704), (300, 323)]
     rows = attended(head_dim, extents)
     monkeypatch.setattr(fused, "takes", lambda _: False)
-    torch.manual_seed(0)
     torch.testing.assert_close(rows, attended(head_dim, extents), rtol=0, atol=4 * ULP)
 
 

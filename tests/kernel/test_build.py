@@ -46,6 +46,7 @@ def local_bytes(*what, **settings):
         pytest.param("Qwen3.6-35B-A3B", {"quantization": "fp8", "mtp": True}, marks=pytest.mark.more_builds),
         pytest.param("GLM-4.7-Flash", {"mtp": True}, marks=pytest.mark.more_builds),
         pytest.param("DeepSeek-V4-Flash", {"ranks": 8}, marks=pytest.mark.more_builds),
+        pytest.param("Qwen4-35B-A3B-FP8", {}, marks=pytest.mark.more_builds),
         pytest.param("Qwen3-Coder-30B-A3B-FP8", {"fp8_cache": True}, marks=pytest.mark.more_builds),
     ],
 )

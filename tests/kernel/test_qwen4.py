@@ -1,8 +1,11 @@
 """Qwen4 in the kernel: four streams, indexed attention and the n-gram layer."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from monolane.backends.startup_check import StartupCheck
 from monolane.checkpoint.folder import Checkpoint
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernel import (
@@ -43,6 +46,11 @@ def backend(checkpoint, machine):
 @pytest.mark.parametrize("context", [1, BUDGET - 6, 1100])
 def test_the_logits_are_within_the_bound(context, checkpoint, backend):
     assert_within_the_bound(checkpoint, backend, context, 20 if backend.info.name == "sim" else 300, slots=SLOTS)
+
+
+def test_it_passes_the_start_up_check_that_several_gpus_get(backend):
+    launch = partial(backend.kernel.launch, backend._weights)
+    assert StartupCheck(backend.network, backend.dtype, launch).fault() is None
 
 
 def test_concurrent_jobs_have_the_bits_of_lone_ones(backend):

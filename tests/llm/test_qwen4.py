@@ -5,6 +5,7 @@ import torch
 
 from monolane import LLM, MonolaneError, SamplingParams
 from monolane.backends import BackendOptions, open_backend
+from monolane.check.compare import forced_logits
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.models import describe
@@ -49,3 +50,14 @@ def test_a_cached_turn_gives_cold_logits(tmp_path):
 def test_an_fp8_cache_is_refused(tmp_path):
     with pytest.raises(MonolaneError, match="its IndexedAttention has only a 16-bit cache"):
         LLM(write_checkpoint(tmp_path, "qwen4_moe"), backend="torch", kv_cache_dtype="fp8")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the torch backend would need two GPUs, or none")
+def test_two_processes_each_hold_half_of_the_table(tmp_path):
+    text = list(range(5, 65))
+    expected = reference_logits(write_checkpoint(tmp_path, "qwen4_moe", **UNTIED), text[:-1], torch.float32)[-4:]
+    with LLM(tmp_path, "torch", "float32", kv_cache_gb=0.01, tensor_parallel_size=2) as llm:
+        logits, capacity = forced_logits(llm._pipeline.engine, text, 4), llm._pipeline.info.capacity
+    torch.testing.assert_close(logits.cpu(), expected, atol=5e-4, rtol=0)
+    assert capacity.offloadable_bytes == (512 // 2 + 1) * 16 * 4

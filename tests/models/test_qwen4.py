@@ -3,15 +3,19 @@
 import json
 import pickle
 import shutil
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import CONFIG_MAPPING
 
 from monolane.backends import BackendOptions
 from monolane.backends.pytorch import TorchBackend
-from monolane.check import reference
+from monolane.bench.subject import open_pipeline
+from monolane.blocks import Mlp
+from monolane.check import compare, reference
 from monolane.check.routing import Replay
 from monolane.checkpoint import older_transformers
 from monolane.checkpoint.folder import Checkpoint
@@ -30,6 +34,7 @@ TEXT = [7 if position in (1, 30, 31, 76) else token for position, token in enume
 # With so many heads, no two groups tie with a score of zero. Transformers would choose between those at random.
 UNTIED = {"indexer_n_heads": 24}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+NEWER = pytest.mark.skipif("qwen4" not in CONFIG_MAPPING, reason="this transformers cannot write or run the type")
 CASES = {
     "moe": ("qwen4_moe", {"shards": 3}),
     "dense, tied": ("qwen4", {"tie_word_embeddings": True, "output_gate_type": None}),
@@ -73,7 +78,7 @@ def assert_matches(folder, plain):
     torch.testing.assert_close(oracle, expected, atol=5e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[] if "exp" in case else NEWER) for case in CASES])
 def test_logits_are_those_of_transformers(tmp_path, case):
     family, settings = CASES[case]
     assert_matches(write_checkpoint(tmp_path, family, **UNTIED, **settings), tmp_path)
@@ -81,11 +86,12 @@ def test_logits_are_those_of_transformers(tmp_path, case):
 
 @pytest.mark.parametrize("coding", ["fp8", "nvfp4"])
 def test_a_quantised_release_gives_the_logits_of_its_weights(tmp_path, coding):
-    assert_matches(write_release(tmp_path, coding, "qwen4_moe", **UNTIED), tmp_path / PLAIN)
+    assert_matches(write_release(tmp_path, coding, **UNTIED), tmp_path / PLAIN)
     _, size_bytes = describe(Checkpoint.open(tmp_path)).offloadable_places(torch.bfloat16)
     assert size_bytes == 513 * {"fp8": 16, "nvfp4": 32}[coding]  # the table stays as small as it was, but for padding
 
 
+@NEWER
 @pytest.mark.parametrize("family", ["qwen4", "qwen4_moe"])
 def test_a_transformers_that_has_only_the_first_type_reads_the_others(tmp_path, monkeypatch, family):
     expected = reference_logits(write_checkpoint(tmp_path, family, **UNTIED), TEXT, torch.float32)[4:]
@@ -99,7 +105,7 @@ def test_a_transformers_that_has_only_the_first_type_reads_the_others(tmp_path, 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("qwen4"), "qwen4_moe", **UNTIED)
+    return write_checkpoint(tmp_path_factory.mktemp("qwen4"), "qwen4_exp", **UNTIED)
 
 
 def with_tensors(source, target, change):
@@ -109,6 +115,21 @@ def with_tensors(source, target, change):
     change(tensors, "model.language_model.layers.2.ple.ple_embedding")
     save_file(tensors, target / "model.safetensors", {"format": "pt"})
     return target
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen4_moe", "Qwen4Moe"), ("qwen4", "Qwen4")])
+def test_every_type_passes_the_check_on_random_weights_whatever_the_version(folder, tmp_path, family, name):
+    config = json.loads((folder / "config.json").read_text())
+    text = config["text_config"] | {"model_type": f"{family}_text"}
+    if family == "qwen4":
+        text = {key: value for key, value in text.items() if "expert" not in key and "ple_" not in key}
+    config |= {"model_type": family, "architectures": [f"{name}ForConditionalGeneration"], "text_config": text}
+    config["vision_config"]["model_type"] = f"{family}_vision"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with closing(open_pipeline(str(tmp_path), 64, BackendOptions(backend="torch"), random_weights=True)) as pipeline:
+        assert compare.check(pipeline.checkpoint, pipeline.engine, TEXT[:48], 8).passed
+        stages = pipeline.engine.backend.network.model.stages
+    assert any(isinstance(stage.block, Mlp) for stage in stages) == (family == "qwen4")
 
 
 def test_ranks_divide_the_table_and_give_the_same_logits(folder):

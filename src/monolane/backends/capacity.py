@@ -41,7 +41,7 @@ def plan_capacity(
     plan = partial(_plan_beside, model, dtype, options, device, peers)
     if not table_bytes:
         return plan(weight_bytes)
-    if device.type != "cuda" or options.table_memory == "gpu":
+    if _shares_host_memory(device) or options.table_memory == "gpu":
         capacity = plan(weight_bytes + table_bytes)
         return replace(capacity, offloadable_bytes=table_bytes, offloaded=device.type != "cuda")
     without = plan(weight_bytes)
@@ -112,8 +112,7 @@ def _plan_beside(
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what an earlier model left in PyTorch's allocator is free too
-        # A GPU that shares the host's memory, as DGX Spark's does, counts the file cache as used, though it gives way.
-        if not torch.cuda.get_device_properties(device).is_integrated:
+        if not _shares_host_memory(device):  # one that does counts the file cache as used, though that gives way
             return torch.cuda.mem_get_info(device)[0]
     limits = [sys.maxsize]  # each system has only some of these sources
     with suppress(AttributeError, ValueError, OSError):
@@ -125,6 +124,11 @@ def free_bytes(device: torch.device) -> int:
             int(Path("/sys/fs/cgroup/memory.max").read_text()) - _figure("/sys/fs/cgroup/memory.stat", "anon")
         )
     return min(limits)
+
+
+def _shares_host_memory(device: torch.device) -> bool:
+    """As the CPU does, and DGX Spark's GPU."""
+    return device.type != "cuda" or bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def _figure(path: str, key: str) -> int:

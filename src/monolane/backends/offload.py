@@ -1,6 +1,7 @@
 """The memory of a model's offloadable parameters: on the GPU, or in pinned host memory that its kernels read."""
 
 import mmap
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -30,8 +31,9 @@ class OffloadableMemory:
 
 def _pinned(size_bytes: int, device: torch.device) -> Tensor:
     """Zeros, as a tensor of the GPU's. PyTorch's own pinned memory would be rounded up to a power of two."""
-    pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    pages.madvise(mmap.MADV_HUGEPAGE)  # they are pinned far sooner, and the GPU needs fewer translations
+    pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # the GPU then needs fewer translations
     host = torch.frombuffer(pages, dtype=torch.uint8)
     host[:: mmap.PAGESIZE].zero_()  # PyTorch's threads fault the pages in together, where the driver would use one
     return GpuMemory(device).lend(host)

@@ -132,6 +132,7 @@ def extra_memory_bytes(pipeline: Pipeline) -> int | None:
     peak_bytes = torch.cuda.max_memory_reserved(backend.device) + outside_bytes
     model, processes = backend.network.model, backend.network.peers.count
     weight_bytes = model.local_weight_bytes(backend.dtype, processes)
+    weight_bytes += 0 if backend.info.capacity.offloaded else backend.info.capacity.offloadable_bytes
     pool_bytes = sum(pool.nbytes for pool in set(backend.network.pools.values()))
     return int(peak_bytes - weight_bytes - pool_bytes)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from monolane.check.routing import Ranking, RouterHook
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.offloadable import Parts
+from monolane.models.ngram import stored_table
 from monolane.weights.codes import FP8, e2m1_weights, nibbles, weights_of
 
 INDEXERS = tuple(f"Qwen4{kind}TextQSAIndexer" for kind in ("", "Exp", "Moe"))
@@ -48,7 +49,7 @@ class StoredRows(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, module: str, empty: Tensor, device: torch.device) -> None:
         super().__init__()
-        self._source, self._table = checkpoint.tensors, checkpoint.offloadable_table(module, *empty.shape)
+        self._source, self._table = checkpoint.tensors, stored_table(checkpoint, module, *empty.shape)
         self.weight = torch.empty((0, empty.shape[1]), dtype=empty.dtype, device=device)
 
     def hold(self) -> None:

@@ -169,10 +169,11 @@ class Checkpoint:
         bf16_scales = scheme.packing == "weight_packed" and self.stored_dtype == torch.bfloat16
         return scheme.format(shape[1], bf16_scales=bf16_scales)
 
-    def offloadable_table(self, module: str, rows: int, columns: int) -> StoredTable:
+    def offloadable_table(self, module: str, rows: int, columns: int, stated_type: object) -> StoredTable:
+        """`stated_type` is the config's word for it, which counts where there are no files."""
         if self._stored:
             return find_table(self._stored[0], module, rows, columns)
-        return expected_table(self.schemes, getattr(self.config, "ple_embedding_dtype", None), module, rows, columns)
+        return expected_table(self.schemes, stated_type, module, rows, columns)
 
     def integers(self, name: str, otherwise: Sequence[int]) -> tuple[int, ...]:
         """A short list that follows from the config, unless the files have it too."""

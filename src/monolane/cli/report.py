@@ -37,6 +37,8 @@ class Report:
             "sampling": sampling_in_effect(params),
         }
         self._conditions |= {name: value for name, value in asdict(pipeline.model.portion).items() if value}
+        if (capacity := pipeline.info.capacity).offloadable_bytes:
+            self._conditions["table_memory"] = "host" if capacity.offloaded else "gpu"
         if drafter := pipeline.engine.backend.network.model.drafter:
             self._conditions["draft_precision"] = precision(pipeline, drafter.stages)
 

@@ -17,7 +17,9 @@ from monolane.fused import paged_attention
 if TYPE_CHECKING:
     from monolane.memory.kinds import Spans
 
-MASKED_POSITIONS = 16384
+# By arithmetic, and not yet by measurement: with Qwen4's heads, gathering moves 4 MB a token through L2, in which time
+# the tensor cores go through about this many keys.
+MASKED_POSITIONS = 32768
 _WORD_KEYS = 32
 _LEAST_HEADS = 16  # of a tensor-core product
 _STEP_KEYS = 32

@@ -118,14 +118,14 @@ class Cuda:
     def register(self, address: int, size_bytes: int) -> None:
         """Lets a running kernel see what the host stores in this memory of its own."""
         flags = self._api.CU_MEMHOSTREGISTER_PORTABLE | self._api.CU_MEMHOSTREGISTER_DEVICEMAP
-        self._call("pin the ranks' shared host memory", "cuMemHostRegister", address, size_bytes, flags)
+        self._call("pin host memory for the GPU", "cuMemHostRegister", address, size_bytes, flags)
 
     def unregister(self, address: int) -> None:
         self._release("cuMemHostUnregister", address)
 
     def seen_at(self, address: int) -> int:
         """Where kernels reach registered memory."""
-        return int(self._call("map the ranks' shared host memory", "cuMemHostGetDevicePointer", address, 0))
+        return int(self._call("map host memory for the GPU", "cuMemHostGetDevicePointer", address, 0))
 
     def _release(self, name: str, what: object) -> None:
         with suppress(MonolaneError):

@@ -75,14 +75,14 @@ class Hip:
 
     def register(self, address: int, size_bytes: int) -> None:
         """It is fine-grained unless a flag says otherwise."""
-        purpose = "pin the ranks' shared host memory"
+        purpose = "pin host memory for the GPU"
         self._call(purpose, "hipHostRegister", c_void_p(address), c_size_t(size_bytes), _PORTABLE_AND_MAPPED)
 
     def unregister(self, address: int) -> None:
         self._release("hipHostUnregister", c_void_p(address))
 
     def seen_at(self, address: int) -> int:
-        seen, purpose = c_void_p(), "map the ranks' shared host memory"
+        seen, purpose = c_void_p(), "map host memory for the GPU"
         self._call(purpose, "hipHostGetDevicePointer", byref(seen), c_void_p(address), 0)
         return seen.value or 0
 

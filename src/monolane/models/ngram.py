@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from monolane.blocks.connections import STREAMS
 from monolane.blocks.ngram import MAX_HASHES, MAX_NGRAM, NgramEmbedding, NgramMixer
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.offloadable import Parts
+from monolane.checkpoint.offloadable import Parts, StoredTable
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.hybrid import with_whole_gains
@@ -27,8 +27,8 @@ def ngram_stages(checkpoint: Checkpoint, module: str, number: int) -> tuple[Stag
     heads = settings.count(config, "heads_per_ngram", most=MAX_HASHES // max(1, size - 1))
     hashes = (size - 1) * heads
     width = settings.count(config, "ple_embed_dim", hashes * settings.TILE, hidden)
-    multipliers, ends, rows = hash_constants(checkpoint, f"{module}ple_embedding", number)
-    table = checkpoint.offloadable_table(f"{module}ple_embedding.ngram_embedding", rows, width // hashes)
+    multipliers, ends, rows = _hash_constants(checkpoint, f"{module}ple_embedding", number)
+    table = stored_table(checkpoint, f"{module}ple_embedding.ngram_embedding", rows, width // hashes)
     end_token = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
     embedding = NgramEmbedding(heads, width // hashes, multipliers, ends, rows, end_token, table.coding, table.factor)
 
@@ -43,7 +43,11 @@ def ngram_stages(checkpoint: Checkpoint, module: str, number: int) -> tuple[Stag
     )
 
 
-def hash_constants(checkpoint: Checkpoint, module: str, number: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def stored_table(checkpoint: Checkpoint, module: str, rows: int, columns: int) -> StoredTable:
+    return checkpoint.offloadable_table(module, rows, columns, getattr(checkpoint.config, "ple_embedding_dtype", None))
+
+
+def _hash_constants(checkpoint: Checkpoint, module: str, number: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """The multipliers, the end of each hash's rows, and the rows of the table with its padding.
 
     They follow from the config. As in transformers, what the files have counts before that.

@@ -200,13 +200,11 @@ class ChosenKeys {
     const auto cached = [&](u32 place) { return layer(self) + (place < FRESH ? place : 0); };
     Operands operands;
     const Vec* key = cached(key_place(self, room));
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      operands.key[turn] = load_constant<Vec>(key + key_vec(self, turn) * BLOCK_TOKENS);
-    }
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) { operands.key[turn] = key[key_vec(self, turn) * BLOCK_TOKENS]; }
     const u32 offset = (VECS + value_four(self) / 2) * BLOCK_TOKENS * VEC_BYTES + value_four(self) % 2 * 8;
     UNROLL for (int i = 0; i < LANE_KEYS; ++i) {
       const u8* first = reinterpret_cast<const u8*>(cached(room.places[self.lane % 4][i]));
-      operands.values[i] = load_constant<Pack<u32, 2>>(first + offset);
+      operands.values[i] = *reinterpret_cast<const Pack<u32, 2>*>(first + offset);
     }
     return operands;
   }

@@ -28,11 +28,13 @@ class Indexer {
   static constexpr int EIGHTS = ceil_div(S.heads, 8);
   static constexpr int BLOCK_BYTES = 2 * TILE_ROWS * DIM;
   static constexpr int PAGE_BLOCKS = KEYS.page_entries / TILE_ROWS;
-  static constexpr int CHUNK_PAGES = WARPS / PAGE_BLOCKS;  // a block for each warp
+  // A block for each warp, unless the ring is so short that a chunk must stay within 16 KB.
+  static constexpr int CHUNK_BLOCKS = SMALL_SHARED ? smaller((16 << 10) / BLOCK_BYTES, WARPS) : WARPS;
+  static constexpr int CHUNK_PAGES = larger(CHUNK_BLOCKS / PAGE_BLOCKS, 1);
   static constexpr int MOST_FRESH = ceil_div(COLUMNS, S.keys.stride);
   static constexpr int HEAD_LANES = smaller(DIM / 4, LANES);
   static constexpr int LANE_FOURS = DIM / 4 / HEAD_LANES;  // of a head's values, for each of its lanes
-  static_assert(KEYS.block_entries == TILE_ROWS && CHUNK_PAGES > 0 && LANES % HEAD_LANES == 0);
+  static_assert(KEYS.block_entries == TILE_ROWS && PAGE_BLOCKS <= WARPS && LANES % HEAD_LANES == 0);
 
   using Selection = TopK<S.chosen, larger(S.most_entries, S.chosen + 1)>;
 
@@ -64,7 +66,7 @@ class Indexer {
   // Once the pass has been announced.
   template <class Reader>
   static DEVICE void stream(Reader& producer) {
-    Reader::template require_room<WARPS * BLOCK_BYTES>();
+    Reader::template require_room<CHUNK_PAGES * PAGE_BLOCKS * BLOCK_BYTES>();
     ROLLED for (int index = 0; index < COLUMNS; ++index) {
       const Column column = column_at<COLUMNS>(producer.launch, index);
       for_each_chunk(scored(column), [&](u32 first, u32 pages) {
@@ -184,7 +186,7 @@ class Indexer {
       const u8* block = take_chunk(self, pages * PAGE_BLOCKS * BLOCK_BYTES) + self.warp * BLOCK_BYTES;
       const u32 first =
           (first_page + self.warp / PAGE_BLOCKS * SMS) * KEYS.page_entries + self.warp % PAGE_BLOCKS * TILE_ROWS;
-      if (first >= count) return release_chunk(self);
+      if (self.warp >= CHUNK_PAGES * PAGE_BLOCKS || first >= count) return release_chunk(self);
       Tile keys[DIM / STEP_COLUMNS];
       UNROLL for (int step = 0; step < DIM / STEP_COLUMNS; ++step) {
         keys[step] = load_tile(self.lane, [&](int row, int which) {

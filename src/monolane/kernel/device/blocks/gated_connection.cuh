@@ -42,7 +42,8 @@ class GatedConnection {
   };
 
   struct Mail : CommonMail {
-    alignas(128) u64 parts[COLUMNS][STREAMS][FACTOR + 2];  // FP32
+    // FP32. As in a `VectorBox`, a narrow pass has replicas in place of columns.
+    alignas(128) u64 parts[COLUMNS][STREAMS][FACTOR + 2];
   };
 
   template <class Reader>
@@ -62,7 +63,7 @@ class GatedConnection {
       prefetch_to_l1(weights + S.down.norm + 2 * (stream * HIDDEN + residual_row(local)));
     });
     for_each_deal([&](u32 stream, Deal deal) {
-      const auto finish = [&](Output output) { send_part(self, stream, output); };
+      const auto finish = [&](Output output) { send_part<WIDTH>(self, stream, output); };
       const u8* gains = weights + 2 * stream * HIDDEN;  // the product finds its norm from here
       Matvec<DOWN, WIDTH>::run(self, Phase::STREAMS, gains, mail.streams[stream], self.round, finish, no_bias, deal);
     });
@@ -99,11 +100,14 @@ class GatedConnection {
     }
   }
 
+  template <int WIDTH>
   static DEVICE void send_part(const Consumer& self, u32 stream, Output output) {
     const u32 row = u32(output.row) / (STREAMS * DOWN.tile_rows) * DOWN.tile_rows + u32(output.row) % DOWN.tile_rows;
-    u64* parts = self.mail<Mail>().parts[output.column][stream];
-    if (output.exists && row < S.down.rows) send(parts + row, as_bits(output.value), self.round);
-    if (output.exists && row < 2) send(parts + FACTOR + row, as_bits(output.norm_factor), self.round);
+    UNROLL for (int replica = 0; replica < (WIDTH == 1 ? REPLICAS : 1); ++replica) {
+      u64* parts = self.mail<Mail>().parts[output.column + replica][stream];
+      if (output.exists && row < S.down.rows) send(parts + row, as_bits(output.value), self.round);
+      if (output.exists && row < 2) send(parts + FACTOR + row, as_bits(output.norm_factor), self.round);
+    }
   }
 
   // A thread takes two rows of a column, or its norms' factors.
@@ -113,13 +117,14 @@ class GatedConnection {
     constexpr int THREADS = WIDTH == 1 ? CONSUMERS : LANES;  // in a wide pass each column has a warp
     constexpr int TURNS = smaller(ceil_div(PAIRS, THREADS), MANY_REGISTERS ? 6 : 2);
     const int column = WIDTH == 1 ? 0 : self.warp;
+    const int copy = WIDTH == 1 ? u32(sm_index()) % REPLICAS : column;
     Scratch& state = scratch<Scratch>();
     ROLLED for (u32 first = 0; first < PAIRS; first += TURNS * THREADS) {
       const auto pair_at = [&](int turn) { return first + turn * THREADS + (WIDTH == 1 ? self.thread() : self.lane); };
       Pack<u32, 2> parts[TURNS * STREAMS];
       receive(Wait::STREAMS, self.round, parts, [&](int i) {
         const bool wanted = self.is_live<WIDTH>(column) && pair_at(i / STREAMS) < PAIRS;
-        return Poll{wanted, self.mail<Mail>().parts[column][i % STREAMS] + 2 * pair_at(i / STREAMS)};
+        return Poll{wanted, self.mail<Mail>().parts[copy][i % STREAMS] + 2 * pair_at(i / STREAMS)};
       });
       UNROLL for (int turn = 0; turn < TURNS; ++turn) {
         const u32 row = 2 * pair_at(turn);
