@@ -11,6 +11,7 @@ from torch import Tensor
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
 from monolane.errors import MonolaneError
+from monolane.fused.operands import PagedLayer
 from monolane.memory.kinds import Memory, Paged, Spans, States
 from monolane.weights.cuts import Cuts
 from monolane.weights.parameters import Parameter, Weights
@@ -46,6 +47,10 @@ class Batch:
     choices: Tensor | None = None  # [token, choice], if the block's choices are to be recorded
     taps: tuple[Tensor, ...] = ()  # for a drafter: what `Residual.tap` gave at each of its taps
     side_layers: Mapping[Memory, Tensor] = field(default_factory=dict)  # the block's, of its `side_memories`
+
+    def paged_layer(self, kind: Paged) -> PagedLayer:
+        """One of `side_layers`, as prefill's kernels take it."""
+        return PagedLayer(self.side_layers[kind], self.spans[kind], kind.page_entries, kind.block_entries)
 
 
 class Layout(Protocol):

@@ -15,10 +15,10 @@ from monolane import fused
 from monolane.blocks import entry_lists
 from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.compressor import Compressor, entries_spec
-from monolane.blocks.entry_lists import EntryList
 from monolane.blocks.indexer import Indexer
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope, rotate_tail
+from monolane.fused.operands import EntryList
 from monolane.memory.kinds import Paged
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.parameters import Parameter, Weights, rms_norm

@@ -70,8 +70,18 @@ class Compressor:
     def remember(self, weights: Weights, inputs: Tensor, batch: Batch) -> None:
         """Stores the batch's inputs, and the entries that they complete."""
         if fused.takes(inputs):
-            gains, bias = weights.vectors[f"{self.name}_norm"], weights.vectors.get(f"{self.name}_gate_bias")
-            fused.compressor.remember(self, inputs, gains, bias, batch)
+            fused.compressor.remember(
+                inputs,
+                batch.positions,
+                batch.paged_layer(self.inputs),
+                batch.paged_layer(self.entries),
+                gains=weights.vectors[f"{self.name}_norm"],
+                gate_bias=weights.vectors.get(f"{self.name}_gate_bias"),
+                turns=batch.rope_tables[self.rope],
+                eps=self.eps,
+                stride=self.stride,
+                overlaps=self.overlaps,
+            )
             return
         spans, kept = batch.spans[self.inputs], batch.side_layers[self.inputs]
         for span, own, target in zip(spans.each, inputs.split(spans.counts), self.entry_spans(batch), strict=True):

@@ -1,29 +1,16 @@
 """Prefill's attention where each token has a list of entries of its own, which are keys and values to all its heads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from monolane import fused
 from monolane.blocks.block import Batch
+from monolane.fused.operands import EntryList
 from monolane.memory.kinds import Paged
 
 _GATHERED_VALUES = 1 << 24  # the most that PyTorch holds of the tokens' entries at a time
-
-
-class EntryList(NamedTuple):
-    """The entries of one kind of memory that each token of a batch sees. All but `rows` is int32."""
-
-    rows: Tensor  # [place, dim]: one layer of the pool
-    page_entries: int
-    pages: Tensor  # the chunks' page tables, one after another
-    first_pages: Tensor  # [token]: where its table starts
-    counts: Tensor  # [token]
-    firsts: Tensor  # [token]: without `chosen`, its entries are consecutive from this one on
-    chosen: Tensor | None  # [token, choice]
-    longest: int
 
 
 def window_of(kind: Paged, layer: Tensor, batch: Batch) -> EntryList:

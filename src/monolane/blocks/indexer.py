@@ -62,7 +62,17 @@ class Indexer:
         gains, turns = weights.vectors.get("index_query_norm"), batch.rope_tables[keys.rope]
         if fused.takes(queries):
             queries = fused.compressor.prepare_queries(queries, gains, keys.eps, turns, batch.positions)
-            chosen = fused.indexer.choose(self, queries, head_weights, batch)
+            # A graph is for any chunks, and so has room for the longest context.
+            longest = max((span.end for span in batch.spans[keys.entries].each), default=len(turns))
+            chosen = fused.indexer.choose(
+                queries,
+                head_weights,
+                batch.positions,
+                batch.paged_layer(keys.entries),
+                keys.stride,
+                self.chosen,
+                longest,
+            )
         else:
             queries = queries if gains is None else rms_norm(queries, gains, keys.eps)
             chosen = self._choose(rotate_tail(queries, turns[batch.positions]), head_weights, batch)

@@ -5,7 +5,6 @@ through all their keys instead, in the kernel of dense attention, with a mask.
 """
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -13,9 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from monolane.fused import paged_attention
-
-if TYPE_CHECKING:
-    from monolane.memory.kinds import Spans
+from monolane.fused.operands import PageTables
 
 # By arithmetic, and not yet by measurement: with Qwen4's heads, gathering moves 4 MB a token through L2, in which time
 # the tensor cores go through about this many keys.
@@ -31,7 +28,7 @@ def attend(
     chosen: Tensor,
     stride: int,
     layer: Tensor,
-    spans: "Spans",
+    spans: PageTables,
     positions: Tensor,
     masks: bool,
 ) -> Tensor:

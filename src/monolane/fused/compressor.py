@@ -1,31 +1,43 @@
 """Kernels that make a compressor's entries, and that treat an indexer's queries alike."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from monolane.blocks.block import Batch
-    from monolane.blocks.compressor import Compressor
+from monolane.fused.operands import PagedLayer
 
 
-def remember(compressor: "Compressor", inputs: Tensor, gains: Tensor, bias: Tensor | None, batch: "Batch") -> None:
-    """See `Compressor.remember`. The rows of `inputs` need not be contiguous."""
-    (tokens, width), kinds = inputs.shape, (compressor.inputs, compressor.entries)
-    kept, entries = (batch.side_layers[kind] for kind in kinds)
-    spans, targets = (batch.spans[kind] for kind in kinds)
+def remember(
+    inputs: Tensor,
+    positions: Tensor,
+    kept: PagedLayer,
+    entries: PagedLayer,
+    *,
+    gains: Tensor,
+    gate_bias: Tensor | None,
+    turns: Tensor,
+    eps: float,
+    stride: int,
+    overlaps: bool,
+) -> None:
+    """See `Compressor.remember`. The rows of `inputs` need not be contiguous. Without `gate_bias` there are no gates."""
+    (tokens, width), dim, gated = inputs.shape, len(gains), gate_bias is not None
     _keep[(tokens,)](
-        inputs, batch.positions, spans.places, kept, inputs.stride(0), width, triton.next_power_of_2(width)
+        inputs, positions, kept.tables.places, kept.rows, inputs.stride(0), width, triton.next_power_of_2(width)
     )
-    turns = batch.rope_tables[compressor.rope]
     _complete[(tokens,)](
-        *(kept, spans.pages, spans.first_pages, batch.positions, gains, gains if bias is None else bias, turns),
-        *(entries, targets.places, float(compressor.eps)),
-        *(compressor.dim, compressor.stride, compressor.gated, 1 + compressor.overlaps, kinds[0].page_tokens),
-        *(kinds[1].block_entries, turns.shape[2], triton.next_power_of_2(compressor.dim // 2)),
-        num_warps=1 + (compressor.dim > 128),
+        *(
+            kept.rows,
+            kept.tables.pages,
+            kept.tables.first_pages,
+            positions,
+            gains,
+            gate_bias if gated else gains,
+            turns,
+        ),
+        *(entries.rows, entries.tables.places, float(eps), dim, stride, gated, 1 + overlaps, kept.page_entries),
+        *(entries.block_entries, turns.shape[2], triton.next_power_of_2(dim // 2)),
+        num_warps=1 + (dim > 128),
     )
 
 

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from monolane.fused import is_hopper
-
-if TYPE_CHECKING:
-    from monolane.blocks.entry_lists import EntryList
+from monolane.fused.operands import EntryList
 
 _LEAST_HEADS = 16  # of a tensor-core product
 # The most heads of a program, the entries that it takes at a time, and the stages of its loads. On an H100, programs of
@@ -19,7 +16,7 @@ _LEAST_HEADS = 16  # of a tensor-core product
 _ON_HOPPER, _ELSEWHERE = (64, 64, 2), (16, 16, 1)
 
 
-def attend_in_place(queries: Tensor, lists: Sequence["EntryList"], sinks: Tensor, eps: float) -> None:
+def attend_in_place(queries: Tensor, lists: Sequence[EntryList], sinks: Tensor, eps: float) -> None:
     """There are one or two lists, and only the second may have chosen entries."""
     (tokens, heads, dim), first, second = queries.shape, lists[0], lists[-1]
     most_heads, step, stages = _ON_HOPPER if is_hopper(queries.device) else _ELSEWHERE

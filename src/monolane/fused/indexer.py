@@ -1,17 +1,12 @@
 """Kernels that score an indexer's keys where they lie, and choose each token's highest. A tie goes to the earlier."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from monolane.fused import is_hopper
-
-if TYPE_CHECKING:
-    from monolane.blocks.block import Batch
-    from monolane.blocks.indexer import Indexer
+from monolane.fused.operands import PagedLayer
 
 _SCORES = 1 << 25  # that are held at a time. The candidates among them get as much room again
 _TILE_VALUES = 1 << 14  # of the queries of one program
@@ -21,31 +16,34 @@ _ROW_MULTIPLE = 16
 _LOWEST = tl.constexpr(-(2**31))  # as a score
 
 
-def choose(indexer: "Indexer", queries: Tensor, head_weights: Tensor | None, batch: "Batch") -> Tensor:
-    """See `Indexer.choose`. Here `queries` is [token, head, dim], and ready."""
-    (tokens, heads, dim), keys = queries.shape, indexer.keys
-    spans, kind = batch.spans[keys.entries], keys.entries
-    # A graph is for any chunks, and so has room for the longest context.
-    positions = max((span.end for span in spans.each), default=len(batch.rope_tables[keys.rope]))
-    width = (positions // keys.stride // _ROW_MULTIPLE + 1) * _ROW_MULTIPLE
+def choose(
+    queries: Tensor,
+    head_weights: Tensor | None,
+    positions: Tensor,
+    keys: PagedLayer,
+    stride: int,
+    count: int,
+    longest: int,
+) -> Tensor:
+    """See `Indexer.choose`. Here `queries` is [token, head, dim], and ready. No context is longer than `longest`."""
+    (tokens, heads, dim), spans = queries.shape, keys.tables
+    width = (longest // stride // _ROW_MULTIPLE + 1) * _ROW_MULTIPLE
     step = min(tokens, max(1, _SCORES // width))
     scores, candidates = (queries.new_empty((step, width), dtype=torch.int32) for _ in range(2))
-    chosen = queries.new_empty((tokens, indexer.chosen), dtype=torch.int32)
+    chosen = queries.new_empty((tokens, count), dtype=torch.int32)
     padded_heads = triton.next_power_of_2(heads)
     tile = max(1, min(_TILE_VALUES // dim, 128) // padded_heads)
     factors = queries if head_weights is None else head_weights
     for first in range(0, tokens, step):
         end = min(first + step, tokens)
         _score[(-(-(end - first) // tile), _KEY_SHARES)](
-            *(queries, factors, batch.side_layers[kind], spans.table, spans.pages, scores),
+            *(queries, factors, keys.rows, spans.table, spans.pages, scores),
             *(len(spans.table), first, end, width, head_weights is not None, factors.stride(0), heads, dim),
-            *(keys.stride, indexer.chosen, kind.page_entries, padded_heads, tile, _TILE_KEYS, _KEY_SHARES),
+            *(stride, count, keys.page_entries, padded_heads, tile, _TILE_KEYS, _KEY_SHARES),
             num_stages=2 if is_hopper(queries.device) else 1,  # other cards have less shared memory
         )
-        padded = triton.next_power_of_2(indexer.chosen)
-        _select[(end - first,)](
-            scores, candidates, batch.positions, chosen, first, width, keys.stride, indexer.chosen, padded, 4 * padded
-        )
+        padded = triton.next_power_of_2(count)
+        _select[(end - first,)](scores, candidates, positions, chosen, first, width, stride, count, padded, 4 * padded)
     return chosen
 
 
