@@ -58,9 +58,10 @@ def mi300x(tmp_path_factory):
     """Its kernel has GELU for SiLU if given a pace, which plain loads do not use. So one build is sound or faulty."""
     headers = shutil.copytree(HEADERS, tmp_path_factory.mktemp("planted") / "device")
     text = (headers / "blocks/mlp.cuh").read_text()
-    right, wrong = "[](float gate, float up) { return swish(gate", "self.launch.pace.ns_per_mb ? 1.702f : 1.0f"
+    right = "[](float gate, float up) { return activate<GateSpec{}>(gate, up); }"
+    wrong = "[&](float gate, float up) { return swish(gate, self.launch.pace.ns_per_mb ? 1.702f : 1.0f) * up; }"
     assert text.count(right) == 1
-    (headers / "blocks/mlp.cuh").write_text(text.replace(right, f"[&]{right[2:]}, {wrong}"))
+    (headers / "blocks/mlp.cuh").write_text(text.replace(right, wrong))
     return partial(Untried, open_machine("sim_as_mi300x", sms=2, headers=headers))
 
 

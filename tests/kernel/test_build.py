@@ -42,7 +42,7 @@ def local_bytes(*what, **settings):
         pytest.param("Qwen3-8B", {"ranks": 8, "dtype": torch.float16}, marks=pytest.mark.more_builds),
         pytest.param("Qwen3.8-27B", {"quantization": "nvfp4"}, marks=pytest.mark.more_builds),
         pytest.param("gpt-oss-120b", {}, marks=pytest.mark.more_builds),
-        ("Qwen3-Coder-Next-FP8", {}),
+        pytest.param("Qwen3-Coder-Next-FP8", {}, marks=pytest.mark.more_builds),
         pytest.param("Qwen3.6-35B-A3B", {"quantization": "fp8", "mtp": True}, marks=pytest.mark.more_builds),
         pytest.param("GLM-4.7-Flash", {"mtp": True}, marks=pytest.mark.more_builds),
         pytest.param("DeepSeek-V4-Flash", {"ranks": 8}, marks=pytest.mark.more_builds),
@@ -78,9 +78,9 @@ def test_the_kernel_builds_for_ampere_and_ada_with_few_spills(target):
     ("shape", "settings"),
     [
         ("Llama-3.2-1B", {"dtype": torch.float16}),
-        ("Qwen3-8B", {"quantization": "int4"}),
-        ("Qwen3-Coder-30B-A3B-FP8", {}),
-        ("Laneformer-2B", {}),
+        pytest.param("Qwen3-8B", {"quantization": "int4"}, marks=pytest.mark.more_builds),
+        pytest.param("Qwen3-Coder-30B-A3B-FP8", {}, marks=pytest.mark.more_builds),
+        pytest.param("Laneformer-2B", {}, marks=pytest.mark.more_builds),
         pytest.param("Qwen3-8B", {"fp8_cache": True}, marks=pytest.mark.more_builds),
     ],
 )

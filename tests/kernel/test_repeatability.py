@@ -24,6 +24,7 @@ def backend(request, tmp_path_factory):
     return open_kernel(folder, request.param, shared_kb=80)
 
 
+@pytest.mark.slow
 def test_a_hundred_runs_give_the_same_bits_wherever_they_stop_and_however_they_are_paced(backend, monkeypatch):
     """In the simulator each launch has a schedule of its own."""
     prompt, steps = random_tokens(backend, CONTEXT), 6 if backend.info.name == "sim" else 40

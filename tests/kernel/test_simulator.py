@@ -32,7 +32,7 @@ RACES = {
 RANKS = {"ranks": 2, "sms": 4}
 # These also name the simulator that has the code.
 OTHER_RACES = {
-    "ranks_share_one_slot": (("shards.cuh", "DELAY > 0 ? 2 * DELAY : HAS_DRAFTER ? 4 : 2", "1"), RANKS),
+    "ranks_share_one_slot": (("shards.cuh", "DELAY > 0 ? 2 * DELAY : HAS_DRAFTER || STREAMS > 1 ? 4 : 2", "1"), RANKS),
     "plain_loads_do_not_wait_for_room": (
         ("stream_plain.cuh", "is_full() && released_ != cursor_.chunks", "false"),
         {"machine": "sim_as_rtx4090"},

@@ -99,7 +99,8 @@ def test_the_checks_stores_compile_for_a_gpu(compiler, architecture):
     ],
 )
 def test_several_gpus_are_labelled_as_untried(device, note, label):
-    sizes = dict.fromkeys(("vocab", "capacity", "max_jobs", "prefill_tokens"), 1)
+    sizes = dict.fromkeys(("vocab", "max_jobs", "prefill_tokens"), 1)
+    sizes["capacity"] = SimpleNamespace(offloadable_bytes=0, offloaded=False)
     info = BackendInfo(name="cuda", device_name="H200", bandwidth_bytes_per_s=None, note=note, **sizes)
     own = SimpleNamespace(info=info, device=torch.device(device), dtype=None, network=None)
     assert str(TorchLeader(own, SimpleNamespace(close=lambda: None), SimpleNamespace(count=2)).info) == label

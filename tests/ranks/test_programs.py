@@ -65,6 +65,7 @@ def files_in_use(pid):
     return Path(f"/proc/{pid}/maps").read_text() + " ".join(map(os.path.realpath, Path(f"/proc/{pid}/fd").iterdir()))
 
 
+@pytest.mark.slow
 def test_ctrl_c_spares_the_followers_and_the_leaders_death_leaves_nothing(folder, expected, tmp_path):
     with running("-c", SCRIPT, folder, TMPDIR=str(tmp_path)) as leader:
         assert "ready\n" in iter(leader.stdout.readline, "")
@@ -78,6 +79,7 @@ def test_ctrl_c_spares_the_followers_and_the_leaders_death_leaves_nothing(folder
     assert [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")] == []
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_reads_and_prints_and_all_exit_cleanly(folder, expected):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
