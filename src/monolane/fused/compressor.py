@@ -20,7 +20,7 @@ def remember(
     stride: int,
     overlaps: bool,
 ) -> None:
-    """See `Compressor.remember`. The rows of `inputs` need not be contiguous. Without `gate_bias` there are no gates."""
+    """See `Compressor.remember`. The rows of `inputs` need not be contiguous. No `gate_bias` means no gates."""
     (tokens, width), dim, gated = inputs.shape, len(gains), gate_bias is not None
     _keep[(tokens,)](
         inputs, positions, kept.tables.places, kept.rows, inputs.stride(0), width, triton.next_power_of_2(width)
