@@ -10,7 +10,7 @@ from monolane.jobs import JobError
 from monolane.kernel import HEADERS
 from monolane.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.kernel import decode, open_kernel, prefilled, random_tokens
+from tests.support.kernel import decode, forced, open_kernel, prefilled, random_tokens
 
 # (header, what it says, what it is made to say)
 RACES = {
@@ -32,7 +32,7 @@ RACES = {
 RANKS = {"ranks": 2, "sms": 4}
 # These also name the simulator that has the code.
 OTHER_RACES = {
-    "ranks_share_one_slot": (("shards.cuh", "DELAY > 0 ? 2 * DELAY : HAS_DRAFTER || STREAMS > 1 ? 4 : 2", "1"), RANKS),
+    "ranks_share_one_slot": (("shards.cuh", "slot = round % OUTPUT_SLOTS", "slot = 0"), RANKS),
     "plain_loads_do_not_wait_for_room": (
         ("stream_plain.cuh", "is_full() && released_ != cursor_.chunks", "false"),
         {"machine": "sim_as_rtx4090"},
@@ -94,3 +94,17 @@ def test_a_deadlock_says_who_waits_for_what(folder, tmp_path):
     headers = planted(tmp_path, "softmax.cuh", "if (dimension > 0) return;", "if (dimension > 0 || head == 1) return;")
     with pytest.raises(MonolaneError, match=r"a pass timed out.*waiting for PARTIALS: SM \d warps"):
         next(runs(folder, headers))
+
+
+@pytest.mark.slow
+def test_a_rank_may_run_through_the_ngram_layer_while_an_sm_of_another_lags(tmp_path):
+    """With one hash, each rank's second SM sends nothing for the lookup. The simulator stalls warps more often here."""
+    settings = {"num_hidden_layers": 2, "ple_layer_ids": [1], "ngram_size": 2, "heads_per_ngram": 1}
+    folder = write_checkpoint(tmp_path / "model", "qwen4_exp", **settings)
+    headers = planted(tmp_path, "platform/sim_machine.h", "random(4096) == 0", "random(128) == 0")
+    backend = open_kernel(folder, "sim", headers=headers, timeout_ns=10**10, **RANKS)
+    tokens, slots = random_tokens(backend, 20), (1, 0)
+    first, second = (
+        forced(backend, tokens, prefilled(backend, tokens[:2], 18, slots=slots), 18, slots=slots) for _ in range(2)
+    )
+    assert torch.equal(first, second)

@@ -9,9 +9,11 @@ namespace monolane {
 // A block's outputs go to the slot of its round. A shard that sends those of round r has just received those of round
 // r - D from all others, where D is the delay or else 1, and they sent these after reading round r - 2 D. So 2 D slots
 // suffice. The head's merge follows no such receipt, and has a slot of its own. A reduction stands between two passes.
-// A drafter, or a model with streams, may have up to two blocks in a row that send nothing. It needs more slots for two
-// sends to differ.
-constexpr u32 OUTPUT_SLOTS = DELAY > 0 ? 2 * DELAY : HAS_DRAFTER || STREAMS > 1 ? 4 : 2;
+//
+// A drafter may have up to two blocks in a row that send nothing, so it needs four slots for two sends to differ. With
+// streams there may be three such blocks: a connection, and before it the two of the n-gram layer. That layer's lookup
+// does send, but only from a few SMs, so it does not show that the other SMs have read the slot before.
+constexpr u32 OUTPUT_SLOTS = DELAY > 0 ? 2 * DELAY : STREAMS > 1 ? 8 : HAS_DRAFTER ? 4 : 2;
 constexpr u32 MERGE_SLOT = OUTPUT_SLOTS;
 
 struct Inbox {
