@@ -141,7 +141,10 @@ def _places(
     CHOSEN: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """In the layer, of the first vecs of the token's keys from `first` on, or -1 for those that it does not have."""
+    """Where STEP of the token's keys, from number `first` on, start in the layer; -1 for those past its last.
+
+    A place counts vecs of 16 bytes, so int32 serves a layer of up to 32 GiB.
+    """
     key, whole = first + tl.arange(0, STEP), (own + 1) // STRIDE
     listed = tl.minimum(whole, CHOSEN)
     group = tl.load(groups + key // STRIDE, key // STRIDE < listed, other=0)

@@ -165,7 +165,7 @@ def _choose_among(
 
 @triton.jit
 def _raised(score: tl.tensor, bit: tl.tensor) -> tl.tensor:
-    """By the power of two of that bit, counted from the highest."""
+    """`score` plus the value of one of its 32 bits, where bit 0 is the highest."""
     return (score.to(tl.int64) + (tl.full((), 2**31, tl.int64) >> bit)).to(tl.int32)
 
 

@@ -268,10 +268,10 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) {
 
 // Adds the product of [64, 16] and [16, COLUMNS] to a warpgroup's sums, in the background. The instruction names each
 // register, so fused/hopper.py writes these out:
-//   from_registers<TRANSPOSED>(sums, left, right)  `left` is four pairs; `right` describes [COLUMNS, 16] unless
-//   transposed from_shared(sums, left, right, adds)           both are descriptors; the sums start from zero unless it
-//   `adds` from_fp8(sums, left, right, adds)              for [64, 32] and [COLUMNS, 32] in E4M3, the first in four
-//   words
+//   from_registers<TRANSPOSED>(sums, left, right)  `left` is four pairs; `right` describes [COLUMNS, 16], or its
+//                                                  transpose
+//   from_shared(sums, left, right, adds)           both are descriptors; the sums start from zero unless it `adds`
+//   from_fp8(sums, left, right, adds)              for [64, 32] and [COLUMNS, 32] in E4M3, the first in four words
 template <int COLUMNS>
 struct Mma;
 

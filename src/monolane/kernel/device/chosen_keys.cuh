@@ -195,7 +195,7 @@ class ChosenKeys {
     return room.places[key % 4][key / 4];
   }
 
-  // Where a key is fresh, this loads whatever lies at the layer's start.
+  // For a key that is not in the pages yet, this loads the layer's first key, which `take_fresh` then replaces.
   static DEVICE Operands load_cached(const Consumer& self, const Scratch& room) {
     const auto cached = [&](u32 place) { return layer(self) + (place < FRESH ? place : 0); };
     Operands operands;

@@ -125,7 +125,7 @@ class EntryList {
     return source;
   }
 
-  // Starts to load the rows of one of the blocks that were located. No position that they hold changes any more.
+  // Starts to load the rows of one of the blocks that were located. Earlier passes wrote them, so they do not change.
   static DEVICE Rows fetch(const Consumer& self, u64 located, u32 ordinal) {
     Rows rows;
     UNROLL for (int row = 0; row < WARP_ROWS; ++row) {
@@ -176,7 +176,8 @@ class EntryList {
     write(self, entry, entry_address<S.window>(self, owner.job, owner.position));
   }
 
-  // What is read between two exchanges would otherwise have to come from memory while all wait.
+  // Brings the norm's gains, the sinks, the RoPE row and the page table into L1. They are read between two exchanges,
+  // where every SM would wait for a miss.
   template <int WIDTH>
   static DEVICE void prefetch(const Consumer& self, const u8* weights) {
     const u32 offset = self.lane * LINE_BYTES;

@@ -41,7 +41,7 @@ class Indexer {
  public:
   using Keys = Compressor<S.keys>;
 
-  // It may share its memory with the products', since `choose` has barriers at both ends of any use.
+  // This may overlap the products' scratch, since `choose` has a barrier before and after each use.
   union Scratch {
     struct {
       Vec queries[8 * EIGHTS][VECS + 1];  // the spare vec spreads the rows over the banks
@@ -123,7 +123,7 @@ class Indexer {
     }
   }
 
-  // A team of lanes takes a head. Those that only fill up an eight are zeros.
+  // A team of lanes takes a head. The heads are padded with zeros to a multiple of eight.
   static DEVICE void receive_queries(Consumer& self, const u8* weights, u32 position, const u64* words, Scratch& room) {
     constexpr int TEAMS = CONSUMERS / HEAD_LANES;
     constexpr int TURNS = ceil_div(8 * EIGHTS, TEAMS);

@@ -1,8 +1,8 @@
 // Which SM reads which entries of a latent cache, and for which queries.
 //
 // Blocks of 16 positions are dealt to splits by their position alone, which fixes the order of every sum. A split's
-// queries are cut into tiles, and each (job, split, tile) goes to one SM. The tiles are as small as keeps every SM to
-// one of them, and those of a split share its pages through L2. So an entry is read by other SMs than the one that
+// queries are cut into tiles, and each (job, split, tile) goes to one SM. The tiles are as small as they can be while
+// no SM gets two, and those of a split share its pages through L2. So an entry is read by other SMs than the one that
 // wrote it, and this kind of memory needs a fence between passes.
 #pragma once
 
@@ -61,7 +61,7 @@ struct LatentRange {
     return block < DEPTH * LEAD_SPLITS ? block % LEAD_SPLITS : block / DEPTH;
   }
 
-  // Those that have a block.
+  // How many splits have at least one block.
   DEVICE u32 splits() const { return min(max(min(blocks(), LEAD_SPLITS), (blocks() + DEPTH - 1) / DEPTH), SPLITS); }
 
   // Whether the split has one of the pass's own positions. They lie in two blocks at most.

@@ -13,7 +13,8 @@
 
 namespace monolane {
 
-constexpr int LATENT_EIGHTS = MANY_REGISTERS ? 4 : 2;  // of queries: as many as leave room in the registers
+// An "eight" is eight queries, the columns of one tensor-core product. The registers have room for so many at a time.
+constexpr int LATENT_EIGHTS = MANY_REGISTERS ? 4 : 2;
 
 // The queries as they are exchanged: numbered by column and then by head, each in the order of a narrow `VectorBox`.
 template <int HEADS, int KEY_DIM>
@@ -25,7 +26,8 @@ struct LatentQueries {
   }
 };
 
-// A barrier must stand between a product and the first `add`. The last one's own barriers serve the next product.
+// `scores` overlaps the products' scratch, so a barrier must stand between a product and the first `add`. The next
+// product needs none, since `add` has one after it has read the scores.
 struct LatentScratch {
   union {
     Products products;

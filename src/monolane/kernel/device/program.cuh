@@ -4,8 +4,8 @@
 //   stream          lists the chunks that it reads (stream.cuh)
 //   run             computes one pass, which starts with `++self.round` and ends with `add_to_residual`
 //   commit          if it has recurrent state: applies the last pass's accepted drafts, unless a wide pass follows
-//   remember        if it has its own part in a drafter's remembering (drafter.cuh), whose chunks `stream_remembered`
-//   lists
+//   remember        if it does something other than `run` while a drafter remembers (drafter.cuh). If that reads
+//                   other chunks than `stream` lists, it also has `stream_remembered`
 #pragma once
 
 #include "consumer.cuh"

@@ -36,7 +36,7 @@ class TopK {
     u32 warp_counts[WARPS];
   };
 
-  // Every word that is sent here leads to `chosen`, so the boxes are free once that has been read.
+  // `chosen` depends on every candidate, so once it has arrived, all slices have been read and may be written again.
   struct Mail {
     alignas(128) Candidate slices[COLUMNS][all_slices(MOST) * SLICE];  // level after level
     alignas(128) u64 chosen[COLUMNS][ceil_div(K, 2) * 2];              // the indices, in rising order

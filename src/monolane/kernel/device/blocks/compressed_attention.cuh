@@ -107,8 +107,9 @@ class CompressedAttention {
   }
 
  private:
-  // The indexer's weights of heads go unread while there is no choice. As the first rows, they are made on SMs that
-  // hold rows of the residual, so the block's output shows that they have been sent.
+  // While the indexer has nothing to choose, no SM waits for its heads' weights, so they could be written late, over
+  // the next block's mail. They are therefore the first rows of `compress`. The SMs that make those also hold rows of
+  // the residual, and the next block waits for these.
   static constexpr int KEY_INPUTS_ROW = S.indexer.heads;
   static constexpr int INPUTS_ROW = KEY_INPUTS_ROW + S.indexer.keys.inputs.dim;
   static_assert(RESIDUAL_SMS == SMS || S.indexer.heads <= RESIDUAL_SMS * S.compress.tile_rows);
@@ -185,7 +186,7 @@ class CompressedAttention {
                                      self.mail<Mail>().indexer.fresh, scratch<Scratch>().compressing);
   }
 
-  // It runs while the queries travel. So does the indexer's compressor, unless a choice needed its key sooner.
+  // The block's own compressor runs while the queries travel. So does the indexer's, unless `choose` has run it.
   template <int WIDTH>
   static DEVICE void compress(Consumer& self, const u8* weights, bool keys_too) {
     if constexpr (COMPRESSED) {
@@ -236,8 +237,9 @@ class CompressedAttention {
   template <int WIDTH>
   static DEVICE void attend(Consumer& self, const u8* weights, List list, u32 split, u32 first_head) {
     typename List::Block& entries = scratch<Scratch>().entries;
-    LatentSoftmax<DIM, DIM, TILE_EIGHTS<WIDTH>> softmax =
-        {};  // or its queries would hold registers all through the pass
+    // The loop below loads the queries under a condition. Unless they start as zeros, the compiler takes them to be
+    // live from the start of the pass, and other blocks lose those registers.
+    LatentSoftmax<DIM, DIM, TILE_EIGHTS<WIDTH>> softmax = {};
     self.forget_addresses();
     sync_consumers();  // everyone is done with the scratch
     ROLLED for (u32 block = split; block < list.blocks();) {

@@ -22,8 +22,10 @@ struct HyperConnectionSpec {
 template <HyperConnectionSpec S>
 class HyperConnection {
   static_assert(STREAMS == 4, "the outputs go four at a time");
-  static constexpr int QUADS = S.writes ? 2 + STREAMS : 1;  // reading, writing, and a row of `carry` each
-  static constexpr int SQUARES = QUADS;                     // travel as one more
+  // The product's outputs come in fours: the factors that read the streams, those that write them, and each row of
+  // `carry`. The norm's sum of squares is exchanged as one more such quad, with the index SQUARES.
+  static constexpr int QUADS = S.writes ? 2 + STREAMS : 1;
+  static constexpr int SQUARES = QUADS;
   static constexpr int ROW_BYTES = QUADS * STREAMS * 4 * 2;
   static constexpr int TILE_BYTES = RESIDUAL_TILE_ROWS * ROW_BYTES;
 

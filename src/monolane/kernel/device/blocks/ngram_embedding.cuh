@@ -2,7 +2,8 @@
 // where the next block expects the residual. The streams stay as they are.
 //
 // The table may lie in host memory. So its rows ride in the stream, which asks for them while the last block still
-// runs. Each hash has an SM of its own. Those hold rows of the residual, and so know when its box is free.
+// runs. The hashes are dealt to SMs that hold rows of the residual. Once such an SM has its rows of the last block's
+// output, every SM has read that block's input, so the residual's box may be written again.
 #pragma once
 
 #include "compressor.cuh"
@@ -110,7 +111,7 @@ class NgramEmbedding {
     return count;
   }
 
-  // In the whole table.
+  // The row that a column's hash selects, counted in the whole table and not in this shard's part.
   static DEVICE u32 row_of(const auto& producer, int index, u32 hash) {
     constexpr NgramEmbeddingSpec SPEC = S;
     const Column column = column_at<COLUMNS>(producer.launch, index);
@@ -133,7 +134,7 @@ class NgramEmbedding {
       if (i < hash) first = SPEC.ends[i];
       if (i <= hash) end = SPEC.ends[i];
     }
-    u32 rest = 0;  // of a long division, since the compiler would call a routine for one of 64 bits
+    u32 rest = 0;  // mixed % (end - first), by long division, since the compiler would call a routine for 64 bits
     ROLLED for (int bit = 63; bit >= 0; --bit) {
       rest = 2 * rest + (mixed >> bit & 1);
       rest = min(rest, rest - (end - first));

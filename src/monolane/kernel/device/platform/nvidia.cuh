@@ -148,7 +148,8 @@ DEVICE void count_in_shared(u32* counter) { atomicAdd(counter, 1); }
 // With a tagged word between two of these, the reader's SM sees all that the sender's had stored.
 DEVICE void fence_between_sms() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// Memory that nothing writes during the launch.
+// Memory that nothing writes during this pass. It must stay an ordinary load, since entry_list.cuh reads pages with it
+// that other SMs wrote in earlier passes.
 template <class T>
 DEVICE T load_constant(const void* address) {
   __builtin_assume(__isGlobal(address));
