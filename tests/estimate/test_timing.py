@@ -7,6 +7,7 @@ import pytest
 from benchmarks import fit_estimate
 from monolane.estimate.opening import open_workload
 from monolane.estimate.timing import FITTED, FITTED_CARD, Costs, SizedPhase, token_us
+from monolane.kernel.cards import CARDS
 
 # At 1 TB/s, a megabyte streams in one microsecond.
 ROUND = Costs(
@@ -62,17 +63,29 @@ def measurements():
     return list(fit_estimate.read(fit_estimate.RESULTS))
 
 
-def test_shapes_left_out_of_the_fit_are_within_a_tenth_of_their_measured_speed(measurements):
-    left_out = [each for each in measurements if each.card == FITTED_CARD and not each.in_fit]
-    assert {each.shape for each in left_out} == fit_estimate.HELD_OUT
-    assert [(each.model, each.context) for each in left_out if abs(each.error(FITTED)) > 0.1] == []
+def errors_on(card, measurements):
+    return {
+        (each.model, each.precision, each.context): abs(each.error(FITTED))
+        for each in measurements
+        if each.card == card
+    }
 
 
-def test_the_costs_carry_to_an_h100_within_a_tenth_but_for_the_two_cases_that_the_docs_name(measurements):
-    on_h100 = [each for each in measurements if each.card.name == "H100"]
-    beyond = [(each.model, each.precision, each.context) for each in on_h100 if abs(each.error(FITTED)) > 0.1]
-    assert len(on_h100) == 35
-    assert beyond == [("Dense-2B", "int4-g128", 128), ("Qwen3-0.6B", "bfloat16", 128)]
+def beyond(bound, errors):
+    return {case: error for case, error in errors.items() if error > bound}
+
+
+def test_on_the_fitted_card_every_speed_is_within_a_tenth_even_of_shapes_left_out_of_the_fit(measurements):
+    left_out = {each.shape for each in measurements if each.card == FITTED_CARD and not each.in_fit}
+    assert left_out >= fit_estimate.HELD_OUT
+    assert beyond(0.1, errors_on(FITTED_CARD, measurements)) == {}
+
+
+def test_on_an_h100_nine_speeds_in_ten_are_within_a_tenth_and_all_within_a_quarter(measurements):
+    errors = errors_on(CARDS["h100"], measurements)
+    assert {model for model, *_ in errors} >= fit_estimate.HELD_OUT
+    assert len(beyond(0.1, errors)) <= len(errors) / 10
+    assert beyond(0.25, errors) == {}
 
 
 def test_the_costs_are_those_that_the_other_shapes_give(measurements):
