@@ -149,20 +149,23 @@ struct Tiling {
   }
 
   // Lists this SM's chunks, in the order in which they are multiplied. `fetch(copy, tile, offset, bytes)` calls
-  // `copy(offset, from, bytes)` for each piece of those bytes of a tile.
-  template <class Reader, class Fetch>
+  // `copy(offset, from, bytes)` for each piece of those bytes of a tile. The pace lets `SHARERS` SMs have all of
+  // the bandwidth between them.
+  template <int SHARERS = SMS, class Reader, class Fetch>
   static DEVICE void stream_from(Reader& reader, Deal dealt, Fetch fetch) {
     Reader::template require_room<TEAMS * CHUNK_BYTES>();
     const int tiles = dealt.count;
     const auto list = [&](int first, int chunk) {
       const u32 bytes = bytes_of(chunk);
       const u32 offset = chunk * CHUNK_BYTES;
-      reader.chunk_in_parts(teams_at(first, tiles) * bytes, [&](auto copy) {
+      const auto parts = [&](auto copy) {
         ROLLED for (int team = 0; team < teams_at(first, tiles); ++team) {
           const auto to_team = [&](u32 at, const u8* from, u32 some) { copy(team * bytes + at - offset, from, some); };
           fetch(to_team, u32((first + team) * dealt.stride + dealt.first), offset, bytes);
         }
-      });
+      };
+      const u32 all_bytes = teams_at(first, tiles) * bytes;
+      reader.chunk_in_parts(all_bytes, parts, all_bytes * (SMS - SHARERS) / SMS);
     };
     ROLLED for (int first = 0; first < tiles; first += P.batch_turns * TEAMS) {
       ROLLED for (int window = 0; window < CHUNKS; window += WINDOW_CHUNKS) {
@@ -173,9 +176,9 @@ struct Tiling {
     }
   }
 
-  template <class Reader>
+  template <int SHARERS = SMS, class Reader>
   static DEVICE void stream(Reader& reader, const u8* weights, Deal dealt = streamed_deal()) {
-    stream_from(reader, dealt, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
+    stream_from<SHARERS>(reader, dealt, [&](auto copy, u32 tile, u32 offset, u32 bytes) {
       copy(offset, weights + P.weights + tile * TILE_BYTES + offset, bytes);
     });
   }

@@ -96,7 +96,7 @@ struct Drain {
   Consumer& self;
 
   template <class Parts>
-  DEVICE void chunk_in_parts(u32 bytes, Parts) {
+  DEVICE void chunk_in_parts(u32 bytes, Parts, u32 /* unpaced_bytes */ = 0) {
     take_chunk(self, bytes);
     release_chunk(self);
   }

@@ -24,7 +24,8 @@ struct SharedExpert {
   template <class Reader>
   static DEVICE void stream(Reader& reader, const u8* weights) {
     if constexpr (EXISTS) {
-      Tiling<S.gate_up>::stream(reader, weights);
+      // A rank's share of it may have far fewer tiles than there are SMs, and all the others wait for those few.
+      Tiling<S.gate_up>::template stream<smaller(ceil_div(S.gate_up.rows, S.gate_up.tile_rows), SMS)>(reader, weights);
       Tiling<S.down>::stream(reader, weights);
     }
   }
