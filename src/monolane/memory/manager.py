@@ -2,7 +2,8 @@
 
 A prompt can resume from the cache at a position only if every kind of memory has what a query there needs: all the
 pages before it, the pages of its window, or a snapshot of the state. The last two are kept for some positions only,
-the resume points: where the prompt left the cached text, where it ends, and at intervals.
+the resume points: where the prompt left the cached text, where it ends, and at intervals. All kinds keep the same
+points, since one is of no use without the others.
 """
 
 from array import array
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 
 from monolane.jobs import Slots
 from monolane.memory.pages import PagePool, PageTable
-from monolane.memory.sizes import Capacity
+from monolane.memory.sizes import WINDOW_SHARE, Capacity
 from monolane.memory.states import StatePool
 
 # The next turn may rewrite a prompt's last tokens, such as the "<think>\n\n</think>\n\n" that opens an answer.
@@ -21,7 +22,6 @@ _OPENING_SHARE = 8
 # A prompt of less than one part in so many of a chunk gets no snapshot. Its tokens add little to the next turn's
 # prefill, and its snapshot would evict a longer text's.
 _SHORT_SHARE = 16
-_INTERVAL_WINDOWS = 32  # of every so many windows of a text, one stays cached as long as the text does
 
 
 class MemoryManager:
@@ -32,6 +32,10 @@ class MemoryManager:
         self.states = states
         sizes = {table.pool: table.pool_pages for table in capacity.tables}
         self.pools = {index: PagePool(count, self.states.forget) for index, count in sizes.items()}
+        # Windows at this distance from each other just fill their pools' share of the cache. A short one takes a page.
+        windows = (max(table.window, table.page_tokens) for table in capacity.tables if table.window)
+        interval = WINDOW_SHARE * max(windows, default=0)
+        self.resume_interval = max(interval - interval % capacity.page_tokens, capacity.page_tokens)
 
 
 class Allocation:
@@ -121,7 +125,7 @@ class Allocation:
                 first = table.seen_from(self._whole(self.computed)).start
                 if self._manager.prefix_cache:
                     table.publish(first * table.page_tokens)
-                table.slide(first, [*self._resume_points, *self._intervals(table)])
+                table.slide(first, [*self._resume_points, *self._intervals()])
 
     def stops(self) -> list[int]:
         """Where it needs snapshots, since state cannot be rewound: at the fork from cached text, and near the end."""
@@ -149,6 +153,9 @@ class Allocation:
         # Short chunks, as beside streams, must not make more snapshots than the longest would.
         due = end in stops or end - self._snapshot_at >= self._manager.prefill_tokens
         if stops and due and self._states and self.slots and end == self._whole(end):
+            interval = self._manager.resume_interval
+            if end in stops or end // interval > self._snapshot_at // interval:
+                self._resume_points.add(end)
             self._snapshot_at = end
             opening_tokens = self._manager.capacity.state_slots // _OPENING_SHARE * self._manager.prefill_tokens
             self._states.keep(self._key_at(end), self.slots[own_slot], evict=end in stops or end <= opening_tokens)
@@ -161,7 +168,7 @@ class Allocation:
         for table in sorted(self.tables, key=lambda table: table.window is not None):  # windows are evicted last
             if table.window:
                 table.slide(len(table.pages), [*self._resume_points, self._whole(self.computed)])
-                for position in reversed(self._intervals(table)):
+                for position in reversed(self._intervals()):
                     table.refresh(position)
             table.shrink(0)
         self._manager.states.free_slots += self.slots or ()
@@ -186,9 +193,10 @@ class Allocation:
         has_state = not self._states or self._key_at(position) in self._states.snapshots
         return has_state and all(table.can_resume(position) for table in self.tables if table.window)
 
-    def _intervals(self, table: PageTable) -> range:
-        step = self._whole(_INTERVAL_WINDOWS * (table.window or 0)) or self._page_tokens
-        return range(step, self.computed + 1, step)
+    def _intervals(self) -> range:
+        """With recurrent state there are none: the first snapshot in each interval is a resume point instead."""
+        step = self._manager.resume_interval
+        return range(0) if self._states else range(step, self.computed + 1, step)
 
     def _key_at(self, position: int) -> bytes:
         pages = self.tables[0].pages_for(position)

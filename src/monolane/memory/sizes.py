@@ -21,7 +21,8 @@ _SLOTS_SHARE = 3  # of scarce memory the slots get one part in so many: without 
 # Layers with a window get room for a chunk, for so many running sequences, and for one position in so many of the
 # cache: the windows from which later prompts resume.
 _WINDOW_SEQUENCES = 8
-_WINDOW_SHARE = 32
+WINDOW_SHARE = 32
+_BATCH_SHARE = 4  # the windows of a larger batch get at most one position in so many of the cache beyond one context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class CacheSizes:
         self._dtype = dtype
         self._context = context
         self._most_slots = _MOST_SLOTS
+        self._sequences = _WINDOW_SEQUENCES
         self._paged = [kind for kind in layers if isinstance(kind, Paged)]
         self._page_tokens = max(kind.page_tokens for kind in self._paged)
         self.context_pages = -(-context // self._page_tokens)
@@ -74,9 +76,10 @@ class CacheSizes:
         return self.size_bytes(_DEFAULT_CONTEXTS * self.context_pages, self._most_slots)
 
     def for_batches(self, sequences: int) -> Self:
-        """Allows enough slots for so many running sequences, each with a snapshot."""
+        """Allows enough slots and windows for so many running sequences, each with a snapshot."""
         sizes = copy(self)
         sizes._most_slots = max(_MOST_SLOTS, LEAST_SLOTS * sequences)
+        sizes._sequences = max(_WINDOW_SEQUENCES, sequences)
         return sizes
 
     def size_bytes(self, pages: int, slots: int) -> int:
@@ -138,6 +141,7 @@ class CacheSizes:
         """In a cache of so many `pages`. Where every layer has a window, there is no other to give their room to."""
         tokens = pages * self._page_tokens
         if kind.window and not all(other.window for other in self._paged):
-            running = _WINDOW_SEQUENCES * (kind.window + 2 * self._page_tokens)
-            tokens = min(tokens, MAX_PREFILL_TOKENS + running + tokens // _WINDOW_SHARE)
+            each, spare = kind.window + 2 * self._page_tokens, max(0, pages - self.context_pages) * self._page_tokens
+            running = min(self._sequences * each, _WINDOW_SEQUENCES * each + spare // _BATCH_SHARE)
+            tokens = min(tokens, MAX_PREFILL_TOKENS + running + tokens // WINDOW_SHARE)
         return tokens // kind.page_tokens
