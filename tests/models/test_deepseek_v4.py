@@ -20,11 +20,12 @@ from monolane.errors import MonolaneError
 from monolane.fused.products import Gate
 from monolane.jobs import Chunk
 from monolane.models import describe
+from monolane.models.drafters import with_mtp
 from monolane.peers import ALONE
 from tests.backends.thread_peers import on_each, open_rank
 from tests.backends.torch_rig import edit_config, load
 from tests.support.checkpoints import reference_logits
-from tests.support.deepseek_v4 import write_deepseek_v4
+from tests.support.deepseek_v4 import MTP, convert_to_nvfp4, write_deepseek_v4
 from tests.support.families import write_family
 from tests.support.quantized import PLAIN
 from tests.support.scripted import dictate
@@ -59,6 +60,17 @@ def test_the_published_formats_and_the_checks_oracle_give_the_logits_of_transfor
     assert_matches(logits_in_chunks(load(folder)), folder / PLAIN)
     oracle = reference.reference_logits(Checkpoint.open(folder), [*TOKENS, 0], len(TOKENS), torch.float32, CPU)
     assert_matches(oracle, folder / PLAIN)
+
+
+@pytest.mark.slow
+def test_nvidias_build_has_nvfp4_experts_and_the_rest_as_deepseek_published_it(tmp_path):
+    folder = convert_to_nvfp4(write_deepseek_v4(tmp_path, packed=True, **MTP))
+    assert_matches(logits_in_chunks(load(folder)), folder / PLAIN)
+    for checkpoint in (Checkpoint.open(folder), Checkpoint.open(folder, random_weights=True)):
+        stages = with_mtp(describe(checkpoint), checkpoint).all_stages
+        experts = [stage.formats for stage in stages if isinstance(stage.block, Experts)]
+        assert [formats["down"].kind for formats in experts] == ["nvfp4"] * 3 + ["mxfp4"]
+        assert {formats["shared_down"].kind for formats in experts} == {stages[2].formats["out"].kind} == {"fp8"}
 
 
 def test_ranks_give_the_same_logits_whether_they_share_a_process_or_not(folder, tmp_path):

@@ -1,10 +1,11 @@
 """Small DeepSeek-V4 checkpoints in the published names and formats, which transformers does not write itself."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from monolane.checkpoint.random import RandomTensors
 from tests.support.quantized import PLAIN
@@ -63,6 +64,26 @@ def write_deepseek_v4(folder, *, packed=False, **settings) -> Path:
         stored, plain = pack(tensors)
         _save(folder / PLAIN, config, plain)
         tensors, config = stored, config | {"quantization_config": FP8, "expert_dtype": "fp4"}
+    return _save(folder, config, tensors)
+
+
+def convert_to_nvfp4(folder) -> Path:
+    """As ModelOpt converts a packed one: the routed experts of the model's own layers, and without any rounding."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if re.fullmatch(r"layers\.\d+\.ffn\.experts\..*\.scale", name)]:
+        module, scales = name.removesuffix(".scale"), tensors.pop(name).float().repeat_interleave(2, dim=1)
+        factor = scales.max() / 256
+        tensors[f"{module}.weight"] = tensors[f"{module}.weight"].view(torch.uint8)
+        tensors[f"{module}.weight_scale"] = (scales / factor).to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale_2"], tensors[f"{module}.input_scale"] = factor, torch.tensor(1.0)
+    config = json.loads((folder / "config.json").read_text())
+    experts = (f"layers.{layer}.ffn.experts" for layer in range(config["num_hidden_layers"]))
+    config["quantization_config"] |= {
+        "quant_algo": "MIXED_PRECISION",
+        "moe_quant_algo": "NVFP4",
+        "quantized_layers": {module: {"quant_algo": "NVFP4", "group_size": 16} for module in experts},
+        "ignore": ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"],
+    }
     return _save(folder, config, tensors)
 
 

@@ -99,6 +99,10 @@ def read_schemes(config: _Settings, path: Path) -> Schemes | None:
                 targets = {}
             case _:
                 raise _UnsupportedError(f"{method} weights do not load")
+        if method == "fp8" and settings.get("quantized_layers"):
+            # ModelOpt has converted some modules of an FP8 release. Its skip list names those that it left as they
+            # were, which need not be in 16 bits.
+            targets, settings = _modelopt(settings) | targets, {}
         skipped = [entry for key in _SKIP_KEYS for entry in _names(settings.get(key) or [], key)]
         _names(list(targets), "the quantised modules")
         skipped += [target for target, scheme in targets.items() if scheme is None]

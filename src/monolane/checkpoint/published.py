@@ -153,7 +153,7 @@ class QuantizedFiles:
         else:
             scales = f"{module}.weight_scale"
             # Despite its name, the inverse is multiplied by too. Tools use both names.
-            usual = self._schemes.method == "fp8" and (scheme.block_columns or scales not in present)
+            usual = self._schemes.method == scheme.kind == "fp8" and (scheme.block_columns or scales not in present)
             if usual or (scales not in present and f"{scales}_inv" in present):
                 scales += "_inv"
             if f"{module}.scale" in present and scales not in present:  # DeepSeek's own name
