@@ -1,5 +1,6 @@
 """Where a model's large lookup table goes, what is said of that, and when it is refused."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from monolane.backends import BackendOptions, capacity
 from monolane.backends.protocol import BackendInfo
 from monolane.bench.shapes import shape_folder
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.hub import Snapshot
 from monolane.errors import MonolaneError
 from monolane.estimate.forecast import forecast
 from monolane.estimate.opening import open_workload
@@ -80,6 +82,28 @@ def test_a_table_that_fits_nowhere_is_refused_before_the_download(memory, monkey
         backends.refuse_before_download(checkpoint, BackendOptions(backend="torch"))
     with pytest.raises(MonolaneError, match="does not fit in GPU memory"):
         backends.refuse_before_download(checkpoint, BackendOptions(backend="torch", table_memory="gpu"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "factors", "needed_gb"),
+    [
+        ("Qwen4-35B-A3B", ["weight_scale"], "20.98"),
+        ("Qwen4-35B-A3B", ["weight_scale_2"], "13.30"),
+        (SHAPE, [], "41.46"),
+    ],
+)
+def test_before_the_download_the_index_tells_the_tables_type_whatever_the_config_says(
+    memory, monkeypatch, shape, factors, needed_gb
+):
+    monkeypatch.setattr(backends, "_device", lambda _: torch.device("cuda"))
+    memory.update(cuda=100 * GB, cpu=GB)
+    names = [f"model.language_model.layers.1.ple.ple_embedding.ngram_embedding.{name}" for name in ["weight", *factors]]
+    with shape_folder(shape, 0) as folder:
+        index = {"weight_map": dict.fromkeys(names, "model-1.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        checkpoint = replace(Checkpoint.open(folder), _snapshot=Snapshot("some/name", folder))
+        with pytest.raises(MonolaneError, match=f"its lookup table needs {needed_gb} GB there"):
+            backends.refuse_before_download(checkpoint, BackendOptions(backend="torch", table_memory="host"))
 
 
 def test_an_unknown_place_is_refused():

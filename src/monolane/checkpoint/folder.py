@@ -21,7 +21,7 @@ from monolane.checkpoint.lanes import LaneFiles
 from monolane.checkpoint.location import locate_checkpoint, locate_tokenizer
 from monolane.checkpoint.methods import read_schemes
 from monolane.checkpoint.mtp import MtpModules, mtp_modules
-from monolane.checkpoint.offloadable import StoredTable, expected_table, find_table
+from monolane.checkpoint.offloadable import StoredTable, configured_coding, find_table, listed_coding, random_table
 from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles, blank_biases
 from monolane.checkpoint.random import RandomTensors
@@ -170,10 +170,12 @@ class Checkpoint:
         return scheme.format(shape[1], bf16_scales=bf16_scales)
 
     def offloadable_table(self, module: str, rows: int, columns: int, stated_type: object) -> StoredTable:
-        """`stated_type` is the config's word for it, which counts where there are no files."""
+        """Before a download, the index tells its type. Many configs do not, so their `stated_type` counts last."""
         if self._stored:
             return find_table(self._stored[0], module, rows, columns)
-        return expected_table(self.schemes, stated_type, module, rows, columns)
+        names = weight_map(self._snapshot.folder) if self._snapshot else {}
+        coding = listed_coding(names, module) if names else configured_coding(self.schemes, stated_type, module)
+        return random_table(coding, module, rows, columns)
 
     def integers(self, name: str, otherwise: Sequence[int]) -> tuple[int, ...]:
         """A short list that follows from the config, unless the files have it too."""

@@ -1,6 +1,7 @@
 """A table too large to convert, of which a token reads a few rows. It is held in the type in which it is stored."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Literal
@@ -57,12 +58,22 @@ def find_table(files: TensorFiles, module: str, rows: int, columns: int) -> Stor
     return StoredTable(coding, tensors("weight", columns, stored_type), factor=factor)
 
 
-def expected_table(schemes: Schemes | None, stated_type: object, module: str, rows: int, columns: int) -> StoredTable:
-    """As far as the config tells, and so that of random weights. Only FP8's own method takes tables unasked."""
+def listed_coding(names: Collection[str], module: str) -> TableCoding | None:
+    """From the names in a checkpoint's index: each coding has its own name for the table's factor."""
+    in_layers = module[module.index("layers.") :]  # what comes before depends on whether there is a vision tower
+    found = {name.rpartition(".")[2] for name in names if name.rpartition(".")[0].endswith(in_layers)}
+    return "nvfp4" if "weight_scale_2" in found else "fp8" if "weight_scale" in found else None
+
+
+def configured_coding(schemes: Schemes | None, stated_type: object, module: str) -> TableCoding | None:
+    """As far as the config tells. Only `quant_method: fp8` covers a table without naming it."""
     scheme = schemes.expected(module, by_name=schemes.method != "fp8") if schemes else None
-    coding = _CONFIG_TYPES.get(str(stated_type)) or next(
-        (each for each in _CODINGS.values() if scheme and scheme.kind == each), None
-    )
+    by_scheme = next((each for each in _CODINGS.values() if scheme and scheme.kind == each), None)
+    return _CONFIG_TYPES.get(str(stated_type)) or by_scheme
+
+
+def random_table(coding: TableCoding | None, module: str, rows: int, columns: int) -> StoredTable:
+    """The tensors that random weights have for it."""
     if coding != "nvfp4":
         return StoredTable(coding, ((f"{module}.weight", (rows, columns)),))
     codes, scales = (
