@@ -1,6 +1,7 @@
 """How memory is shared between pages and slots, at Qwen3-Coder-Next's sizes."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,15 @@ def test_a_benchmark_gets_the_pages_and_slots_that_it_budgets_for(plan, length, 
     result = plan(140, max_model_len=length, kv_cache_gb=budget_bytes / GB)
     assert result.page_count >= pages
     assert result.state_slots >= 2 * sequences
+
+
+def test_the_rope_table_of_a_million_positions_is_not_taken_from_the_working_memory(monkeypatch):
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 120 * GB)
+    model = replace(MODEL, max_positions=1 << 20)
+    result = capacity.plan_capacity(model, torch.bfloat16, BackendOptions(), torch.device("cuda"), 80 * GB)
+    (table,) = (rope.table(result.max_positions, torch.device("meta")) for rope in model.ropes)
+    cache_bytes = result.page_count * 16 * TOKEN_BYTES + result.state_slots * SLOT_BYTES
+    assert table.nbytes > GB and 40 * GB - cache_bytes - table.nbytes > 1.5 * GB
 
 
 def test_window_layers_nearly_halve_the_cache_of_gpt_oss():

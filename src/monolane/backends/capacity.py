@@ -19,6 +19,7 @@ from monolane.peers import ALONE, Peers
 _GB = 10**9
 GPU_WORKING_BYTES = 2 * _GB  # a prefill's activations and graphs, a load's slab, the libraries' workspaces
 _CPU_WORKING_BYTES = _GB // 2  # chunks are shorter there
+_USUAL_ROPE_BYTES = 400 * 10**6  # the working memory has room for RoPE tables of 256K positions in any family
 _GPU_MIN_POOL_BYTES = _GB  # short contexts still get a useful prefix cache
 _CPU_MAX_POOL_BYTES = 2 * _GB  # the host's memory has other users
 _USEFUL_CONTEXTS = 2
@@ -64,8 +65,19 @@ def useful_cache_bytes(cache: CacheSizes) -> int:
     return cache.size_bytes(_USEFUL_CONTEXTS * cache.context_pages, LEAST_SLOTS)
 
 
+def extra_rope_bytes(model: Model, positions: int) -> int:
+    """What the RoPE tables of a very long context add to the working memory."""
+    return max(0, sum(rope.table_bytes(positions) for rope in model.ropes) - _USUAL_ROPE_BYTES)
+
+
 def _plan_beside(
-    model: Model, dtype: torch.dtype, options: BackendOptions, device: torch.device, peers: Peers, weight_bytes: int
+    model: Model,
+    dtype: torch.dtype,
+    options: BackendOptions,
+    device: torch.device,
+    peers: Peers,
+    weight_bytes: int,
+    rope_bytes: int = 0,
 ) -> Capacity:
     asked = options.max_model_len
     if asked is not None and asked > model.max_positions:
@@ -73,7 +85,7 @@ def _plan_beside(
     cache = model.cache_sizes(dtype, asked, peers.count).for_batches(options.max_batch)
     least_pages = cache.context_pages if asked else 1
     on_gpu = device.type == "cuda"
-    working_bytes = GPU_WORKING_BYTES if on_gpu else _CPU_WORKING_BYTES
+    working_bytes = (GPU_WORKING_BYTES if on_gpu else _CPU_WORKING_BYTES) + rope_bytes
     free = free_bytes(device) // (1 if on_gpu else peers.count)  # processes share the host's memory
     # As in vLLM, a given size of the cache overrides a share of the GPU, and the cache fills what the share leaves.
     share = options.gpu_memory_utilization if on_gpu and options.kv_cache_gb is None else None
@@ -106,7 +118,10 @@ def _plan_beside(
             f"{_gb(working_bytes)} to work in) and {_gb(free)} is free{allowed}"
             f"{f'; lower {setting}' if helps else ''}"
         )
-    return cache.capacity(pages, slots)
+    capacity = cache.capacity(pages, slots)
+    if not rope_bytes and (rope_bytes := extra_rope_bytes(model, capacity.max_positions)):  # known only now
+        return _plan_beside(model, dtype, options, device, peers, weight_bytes, rope_bytes)
+    return capacity
 
 
 def free_bytes(device: torch.device) -> int:

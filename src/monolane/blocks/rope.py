@@ -11,6 +11,9 @@ class Rope:
     frequencies: tuple[float, ...]  # radians per position, for each pair of dimensions
     magnitude: float = 1.0  # YaRN scales both cosine and sine, except where a frequency of zero leaves a pair alone
 
+    def table_bytes(self, positions: int) -> int:
+        return positions * 2 * len(self.frequencies) * torch.float32.itemsize
+
     def table(self, positions: int, device: torch.device) -> Tensor:
         """FP32 [positions, 2, head_dim / 2]: cosines, then sines. Prefill and the kernel read this same table."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=device)

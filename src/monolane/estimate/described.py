@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from monolane.backends.capacity import GPU_WORKING_BYTES, useful_cache_bytes
+from monolane.backends.capacity import GPU_WORKING_BYTES, extra_rope_bytes, useful_cache_bytes
 from monolane.blocks import Attention, DeltaNet, Embedding, Experts, Head, Mlp
 from monolane.blocks.block import Phase
 from monolane.checkpoint.folder import Checkpoint
@@ -74,7 +74,8 @@ class Described:
         """What each GPU needs at the least to run with this `max_model_len`."""
         cache = self._shard.cache_sizes(_DTYPE, context, self.gpus)
         pages = cache.context_pages if context else 1
-        return self._weight_bytes + cache.size_bytes(pages, LEAST_SLOTS) + GPU_WORKING_BYTES
+        working_bytes = GPU_WORKING_BYTES + extra_rope_bytes(self._shard, context)
+        return self._weight_bytes + cache.size_bytes(pages, LEAST_SLOTS) + working_bytes
 
     @property
     def table_bytes(self) -> int:
