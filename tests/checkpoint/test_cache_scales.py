@@ -110,7 +110,7 @@ def test_other_kinds_of_attention_are_refused(shape, block):
     with pytest.raises(MonolaneError, match="kv_cache_dtype=fp8 is not supported for this model"):
         model_of(shape, fp8_cache=True)
     attention = next(stage.block for stage in model_of(shape).stages if type(stage.block).__name__ == block)
-    with pytest.raises(MonolaneError, match=f"its {block} has only a 16-bit cache"):
+    with pytest.raises(MonolaneError, match="only a 16-bit cache"):
         attention.with_fp8_cache(scaled=False)
 
 

@@ -48,7 +48,7 @@ def test_a_cached_turn_gives_cold_logits(tmp_path):
 
 
 def test_an_fp8_cache_is_refused(tmp_path):
-    with pytest.raises(MonolaneError, match="its IndexedAttention has only a 16-bit cache"):
+    with pytest.raises(MonolaneError, match="sparse attention have only a 16-bit cache"):
         LLM(write_checkpoint(tmp_path, "qwen4_moe"), backend="torch", kv_cache_dtype="fp8")
 
 

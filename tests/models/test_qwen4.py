@@ -179,6 +179,8 @@ def test_a_damaged_table_is_refused(folder, tmp_path, change, message):
         ({"indexer_head_dim": 48}, "indexer_head_dim=48 is not supported"),
         ({"indexer_compress_ratio": 3}, "indexer_compress_ratio=3 is not supported"),
         ({"indexer_budget": 16384}, "indexer_budget in the config must be at most 8192"),
+        ({"indexer_n_heads": 2**40}, "indexer_n_heads in the config must be at most"),
+        ({"num_attention_heads": 2**40}, "num_attention_heads in the config must be at most"),
         ({"ple_embed_dim": 128}, "ple_embed_dim in the config must be at most 64"),
         ({"ngram_vocab_size_base": 2**40}, "ngram_vocab_size_base in the config must be at most"),
     ],

@@ -71,8 +71,6 @@ class Attention(Block):
         return Paged(self.kv_heads, self.head_dim, self.window, fp8=self.fp8_cache)
 
     def with_fp8_cache(self, *, scaled: bool) -> Self:
-        if self.side_memories():  # a subclass's, which reads its pages in a way of its own
-            return super().with_fp8_cache(scaled=scaled)
         return replace(self, fp8_cache=True, cache_scales=scaled)
 
     def ropes(self) -> tuple[Rope, ...]:

@@ -102,7 +102,8 @@ class Block(ABC):
         """The same block with its pages in FP8. If they are `scaled`, the checkpoint has the scales."""
         if any(isinstance(kind, Paged) for kind in (self.memory(), *self.side_memories())):
             raise MonolaneError(
-                f"kv_cache_dtype=fp8 is not supported for this model: its {type(self).__name__} has only a 16-bit cache"
+                "kv_cache_dtype=fp8 is not supported for this model, so leave it unset: latent, compressed and sparse "
+                "attention have only a 16-bit cache"
             )
         return self
 

@@ -1,6 +1,7 @@
 """Qwen4's sparse attention: a query sees the groups of positions that an indexer chooses, and its unfinished group."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from monolane import fused
 from monolane.blocks.attention import Attention
-from monolane.blocks.block import Batch, Fields, Layout, Phase
+from monolane.blocks.block import Batch, Block, Fields, Layout, Phase
 from monolane.blocks.indexer import NONE, Indexer
 from monolane.blocks.residual import Residual
 from monolane.blocks.rope import Rope
@@ -40,6 +41,10 @@ class IndexedAttention(Attention):
 
     def side_memories(self) -> tuple[Paged, Paged]:
         return self.indexer.keys.memories()
+
+    def with_fp8_cache(self, *, scaled: bool) -> Self:
+        """It refuses, since chosen keys are gathered in 16 bits only."""
+        return Block.with_fp8_cache(self, scaled=scaled)
 
     def ropes(self) -> tuple[Rope, ...]:
         return self.rope, self.indexer.keys.rope

@@ -65,7 +65,8 @@ def decoder(
 def attention_of(config: PreTrainedConfig, rope: Rope) -> Attention:
     """With the config's sizes, and every switch off."""
     hidden = settings.count(config, "hidden_size", settings.TILE)
-    heads, kv_heads = settings.count(config, "num_attention_heads"), settings.count(config, "num_key_value_heads")
+    heads = settings.count(config, "num_attention_heads", most=settings.MAX_HEADS)
+    kv_heads = settings.count(config, "num_key_value_heads")
     if heads % kv_heads:
         raise MonolaneError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
     eps = settings.norm_eps(config)

@@ -79,7 +79,7 @@ def _attention_of(config: PreTrainedConfig) -> LatentAttention:
     def size(key: str, most: float = math.inf) -> int:
         return settings.count(config, key, settings.TILE, most)
 
-    heads = settings.count(config, "num_attention_heads")
+    heads = settings.count(config, "num_attention_heads", most=settings.MAX_HEADS)
     if (kv_heads := settings.count(config, "num_key_value_heads")) != heads:
         raise MonolaneError(
             f"latent attention needs num_key_value_heads ({kv_heads}) to be num_attention_heads ({heads})"

@@ -72,7 +72,9 @@ def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
 
 
 def _deltanet_of(config: PreTrainedConfig, hidden: int, eps: float) -> DeltaNet:
-    key_heads, value_heads = (settings.count(config, f"linear_num_{kind}_heads") for kind in ("key", "value"))
+    key_heads, value_heads = (
+        settings.count(config, f"linear_num_{kind}_heads", most=settings.MAX_HEADS) for kind in ("key", "value")
+    )
     if value_heads % key_heads:
         raise MonolaneError(
             f"linear_num_value_heads ({value_heads}) is not a multiple of linear_num_key_heads ({key_heads})"

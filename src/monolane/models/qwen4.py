@@ -72,7 +72,9 @@ def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
     """Its layer is built as the model's last with attention is. One norm takes all streams, as in vLLM and SGLang."""
     config = checkpoint.config
     settings.refuse_switches(config, {"mtp_use_dedicated_embeddings": (False,)})
-    if (getattr(config, "mtp", None) or {}).get("mtp_use_hidden_state_from_layer") is not None:
+    if not isinstance(own := getattr(config, "mtp", None) or {}, dict):
+        raise MonolaneError(f"mtp in the config must be a JSON object, not {own!r}")
+    if own.get("mtp_use_hidden_state_from_layer") is not None:
         raise MonolaneError("an MTP head with mtp_use_hidden_state_from_layer is not supported")
     last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, IndexedAttention))
     before, attention, *rest = (in_layer(stage, modules.layer) for stage in model.stages[last - 1 : last + 3])
@@ -101,8 +103,8 @@ def _without_norm(stage: Stage) -> Stage:
 
 
 def _indexer_of(config: PreTrainedConfig) -> Indexer:
-    heads, dim = (settings.count(config, f"indexer_{size}") for size in ("n_heads", "head_dim"))
-    stride = settings.count(config, "indexer_compress_ratio")
+    heads = settings.count(config, "indexer_n_heads", most=settings.MAX_HEADS)
+    dim, stride = settings.count(config, "indexer_head_dim"), settings.count(config, "indexer_compress_ratio")
     settings.refuse_switches(config, {"indexer_head_dim": _INDEX_DIMS, "indexer_compress_ratio": _STRIDES})
     budget = settings.count(config, "indexer_budget", stride, MAX_BUDGET)
     rope, turned = partial_rope_of(config, settings.head_dim(config))

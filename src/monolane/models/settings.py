@@ -12,6 +12,7 @@ TILE = 16  # a tensor-core product is this wide
 _MAX_HEAD_DIM = 256
 _MAX_EXPERTS = 1023  # the most groups that PyTorch's grouped product takes
 MAX_LAYERS = 1024  # far beyond any model; a slip in a config should not build stages for minutes
+MAX_HEADS = 1024  # likewise
 
 # Switches of related architectures that change the arithmetic, with the values at which they do not. Transformers
 # would ignore most of them in these families, and give the logits of some other model.
