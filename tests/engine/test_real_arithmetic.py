@@ -1,5 +1,7 @@
 """The engine over the torch backend in FP32, against transformers."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from monolane.models import describe
 from monolane.sampling import Sampling
 from tests.engine.rig import ask
 from tests.support.checkpoints import reference_logits, write_checkpoint
+from tests.support.deepseek_v4 import write_deepseek_v4
 
 PAGE_GB = 2 * 2 * 64 * 2 * 16 * 4 / 1e9  # layers, heads, positions, key and value, head size, bytes
 
@@ -94,3 +97,34 @@ def test_a_turn_from_a_snapshot_of_recurrent_state_gives_cold_logits(hybrid):
     assert checked_turn(engine, hybrid, prompt[:300] + tokens(30, 2)).last.cached_tokens == chunk_end
     assert checked_turn(engine, hybrid, prompt[:150] + tokens(60, 3)).last.cached_tokens == 0
     assert checked_turn(engine, hybrid, prompt[:128] + tokens(1, 4)).last.cached_tokens == 128
+
+
+# With so many heads, no two of Qwen4's groups tie with a score of zero.
+COMPRESSING = {"v4": write_deepseek_v4, "qwen4": lambda at: write_checkpoint(at, "qwen4_exp", indexer_n_heads=24)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", COMPRESSING)
+def test_compressors_give_cold_logits_through_forks_batches_a_cancellation_and_preemptions(tmp_path, family):
+    """The prompts fork inside the compressors' groups. Each fits two pages, and its answer then needs a third."""
+    model = describe(checkpoint := Checkpoint.open(COMPRESSING[family](tmp_path)))
+    size_gb = model.cache_sizes(torch.float32, 264).for_batches(64).budget_bytes(11, 32) / 1e9
+    options = BackendOptions(
+        backend="torch", dtype="float32", max_model_len=264, kv_cache_gb=size_gb, performance_mode="throughput"
+    )
+    start = tokens(160, 0)
+    texts = [(start[: 129 + 3 * seed] + tokens(264, seed))[:264] for seed in range(1, 11)]
+    with closing(Engine(open_backend(checkpoint, model, options))) as engine:
+        for pool in engine.backend.network.pools.values():
+            pool.fill_(torch.nan)
+        logits = torch.zeros(len(texts), 54, 320, device=engine.backend.device)
+        ask(engine, start, 1).wait()
+        answers = [
+            ask(engine, text[:210], forced=text[210:], logits=own) for text, own in zip(texts, logits, strict=True)
+        ]
+        answers[0].wait_for_start().ticket.cancel()
+        assert [(answer.last.error, answer.last.cached_tokens) for answer in answers] == [(None, 128)] * len(texts)
+        assert engine.status().preemptions > 0 == engine.status().pages_in_use
+    for text, own, answer in zip(texts, logits, answers, strict=True):
+        expected = reference_logits(tmp_path, text[:-1], torch.float32)[209:][: len(answer.ids)]
+        torch.testing.assert_close(own[: len(answer.ids)].cpu(), expected, atol=5e-4, rtol=0)
