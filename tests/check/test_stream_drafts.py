@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 from typer.testing import CliRunner
 
-from monolane.check import stream_drafts
+from monolane.check import deepseek_v4, stream_drafts
 from monolane.check.compare_drafts import Dictation, check_drafts, two_turns
 from monolane.check.drafts import Round
 from monolane.check.reference import load_model
@@ -128,14 +128,14 @@ def test_swapped_norms_fail(tmp_path, machine):
 @pytest.mark.slow
 def test_a_wrong_tap_a_causal_block_and_a_window_short_of_one_entry_fail(tmp_path, machine, monkeypatch):
     """The engine runs the drafter as it was written, and the oracle is told another story."""
-    attend = stream_drafts.eager_attention_forward
+    attend = deepseek_v4.eager_attention_forward
 
     def ratio_with(hidden):
         def masked(module, query, key, value, _, **more):
             order = torch.arange(key.shape[2], device=key.device)
             return attend(module, query, key, value, -1e4 * hidden(order[:, None], order).to(query.dtype), **more)
 
-        monkeypatch.setattr(stream_drafts, "eager_attention_forward", masked)
+        monkeypatch.setattr(deepseek_v4, "_attend_unmasked", masked)
         return check_drafts(checkpoint, None, engine, SHORT)[0].ratio
 
     with engine_of(write_with_streams(tmp_path, "v4_dspark"), machine) as (checkpoint, engine):

@@ -15,6 +15,8 @@ from monolane.checkpoint import hub
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
+from monolane.models import describe
+from monolane.models.drafters import find_mtp, with_draft_model
 from monolane.weights.codes import weights_of
 from monolane.weights.formats import Format
 from tests.support.checkpoints import write_checkpoint
@@ -157,7 +159,7 @@ def test_a_drafter_that_does_not_fit_is_refused_before_its_weights_download(
     save_file({name: values for name, values in stored.items() if values is not None}, folder / "model.safetensors")
     draft = DraftCheckpoint.open(on_the_hub(folder))
     with pytest.raises(MonolaneError, match=f"the drafter some/name .*{message}"):
-        draft.check_against(target)
+        with_draft_model(describe(target), target, draft)
 
 
 def test_a_config_alone_gives_a_random_drafter(target):
@@ -171,9 +173,9 @@ def test_a_config_alone_gives_a_random_drafter(target):
 
 def test_an_mtp_head_is_known_before_the_weights_download(tmp_path, on_the_hub):
     folder = write_checkpoint(tmp_path / "model", "qwen3_5", mtp_num_hidden_layers=1)
-    assert not Checkpoint.open(folder).has_mtp
-    assert Checkpoint.open(folder, random_weights=True).has_mtp
-    assert Checkpoint.open(on_the_hub(add_mtp(folder))).has_mtp
+    assert not find_mtp(Checkpoint.open(folder))
+    assert find_mtp(Checkpoint.open(folder, random_weights=True))
+    assert find_mtp(Checkpoint.open(on_the_hub(add_mtp(folder))))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_an_mtp_heads_experts_are_read_as_the_models_are(tmp_path, family, varia
         expected = plain[f"{experts}gate_up_proj"][:, 48:].flatten(0, 1)
     else:
         expected = torch.cat([plain[f"{experts}{index}.up_proj.weight"] for index in range(8)])
-    assert checkpoint.has_mtp
+    assert find_mtp(checkpoint)
     assert read(checkpoint.tensors, f"{experts}*.up_proj.weight", shape).equal(expected.float())
     assert checkpoint.format_of(f"{experts}*.up_proj.weight", shape) == (variant and Format("fp8", 32))
     assert checkpoint.format_of("mtp.fc.weight", (64, 128)) is None

@@ -58,6 +58,8 @@ def test_a_model_that_is_cut_short_keeps_its_dspark():
         ("v4_dspark", {"dspark_noise_token_id": 320}),
         ("v4_dspark", {"dspark_markov_rank": 0}),
         ("v4_dspark", {"dspark_block_size": "5"}),
+        ("qwen4", {"mtp": {"mtp_use_hidden_state_from_layer": 1}}),
+        ("qwen4", {"mtp": "hybrid"}),
         ("qwen4", {"mtp_use_dedicated_embeddings": True}),
     ],
 )

@@ -14,7 +14,7 @@ from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.options import CheckpointOptions
 from monolane.errors import MonolaneError
 from monolane.models import describe
-from monolane.models.drafters import with_mtp
+from monolane.models.drafters import find_mtp, with_mtp
 from monolane.peers import ALONE
 from tests.backends.thread_peers import on_each, open_rank
 from tests.backends.torch_rig import TOKENS, edit_config, load, pages_of
@@ -107,7 +107,7 @@ def test_kimi_loads_as_transformers_saves_it(tmp_path, original):
 
 
 def test_an_mtp_layer_is_found_even_if_the_model_is_cut_short(tmp_path):
-    assert not Checkpoint.open(write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=3)).has_mtp
+    assert not find_mtp(Checkpoint.open(write_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=3)))
     cut = Checkpoint.open(add_mtp_layer(tmp_path), CheckpointOptions(hf_overrides={"num_hidden_layers": 1}))
     assert with_mtp(describe(cut), cut).drafter.stages[2].tensors("out") == ("model.layers.3.self_attn.o_proj.weight",)
 

@@ -22,7 +22,7 @@ from monolane.kernel.gpu import Gpu
 from monolane.kernel.sim import Simulator
 from monolane.memory.sizes import Capacity
 from monolane.models import Model, describe
-from monolane.models.drafters import WithDraftTensors, require_mtp, with_draft_model, with_mtp
+from monolane.models.drafters import WithDraftTensors, find_mtp, require_mtp, with_draft_model, with_mtp
 from monolane.models.sharding import split
 from monolane.peers import ALONE, Alone, Peers
 from monolane.prefill.fp8 import require_fp8
@@ -100,7 +100,7 @@ def with_drafter(
         drafted = with_draft_model(model, checkpoint, draft)
     elif options.speculate == "mtp":
         drafted = with_mtp(model, checkpoint)
-    elif options.speculate == "auto" and name != "torch" and checkpoint.has_mtp:
+    elif options.speculate == "auto" and name != "torch" and find_mtp(checkpoint):
         drafted = _with_mtp_if_it_fits(checkpoint, model, options, name)
     return model if name == "torch" else drafted
 
@@ -139,9 +139,8 @@ def refuse_before_download(
         return
     name, _ = choose(options)
     model = describe(replace(checkpoint, random_weights=True))
-    if draft and name != "torch":
-        model = with_draft_model(model, checkpoint, replace(draft, random_weights=True))
-    _least_capacity(model, options, name)
+    drafted = with_draft_model(model, checkpoint, replace(draft, random_weights=True)) if draft else model
+    _least_capacity(model if name == "torch" else drafted, options, name)
 
 
 def _least_capacity(whole: Model, options: BackendOptions, name: str) -> Capacity:

@@ -16,6 +16,7 @@ from monolane.check.routing import RouterHook
 from monolane.checkpoint.drafter import EMBEDDING, HEAD, DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
+from monolane.models.drafters import require_mtp
 from monolane.weights.codes import weights_of
 from monolane.weights.formats import Format
 from monolane.weights.quantize import in_format
@@ -62,7 +63,7 @@ def mtp_drafts(
     """
     device, model = states.device, _mtp_model(checkpoint, head_format, states.dtype, states.device)
     if on_routing:
-        hook_routers(model, on_routing)
+        hook_routers(model, checkpoint, on_routing)
 
     def step(following: Sequence[int], hidden: Tensor, cache: MtpCache) -> Tensor:
         """Appends a row for each token, and gives the last one's output. A row has the position of its token."""
@@ -157,9 +158,10 @@ def _mtp_model(checkpoint: Checkpoint, head_format: Format | None, dtype: torch.
     with torch.device("meta"):
         model: Any = MtpModel(parent, 1)
     model.layers.to(dtype)
+    modules = require_mtp(checkpoint)
     for name, module in model.layers[0].named_modules():
         outer, dot, rest = name.partition(".")
-        stored = getattr(checkpoint.mtp, _MTP_NAMES[outer]) if outer in _MTP_NAMES else outer
+        stored = getattr(modules, _MTP_NAMES[outer]) if outer in _MTP_NAMES else outer
         fill(module, stored + dot + rest, checkpoint, device)
     fill(model.embed_tokens, "model.embed_tokens", checkpoint, device)
     name, shape = stored_name(checkpoint, checkpoint.tables[1]), tuple(model.shared_head.weight.shape)

@@ -8,40 +8,69 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monolane.check.adapter import Adapter
 from monolane.check.routing import Ranking, RouterHook
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.offloadable import Parts
+from monolane.models.draft_stages import MtpModules
 from monolane.models.ngram import stored_table
 from monolane.weights.codes import FP8, e2m1_weights, nibbles, weights_of
 
-INDEXERS = tuple(f"Qwen4{kind}TextQSAIndexer" for kind in ("", "Exp", "Moe"))
 _SCORED_QUERIES = 1024
 
 
-def complete(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
-    """For a model that was built without memory."""
-    config = checkpoint.config
-    for number, layer in enumerate(model.model.layers):
-        code = sys.modules[type(layer).__module__]
-        if config.model_type == "qwen4_text" and hasattr(layer.mlp, "experts"):  # this version has no dense Qwen4
-            with torch.device("meta"):
-                layer.mlp = type(layer.mlp.shared_expert)(config, config.intermediate_size).to(model.dtype)
-        if getattr(layer, "ple", None) is None:
-            continue
-        hashes, module = layer.ple.ple_embedding, f"{checkpoint.body}layers.{number}.ple.ple_embedding"
-        multipliers = code._build_layer_multipliers(
-            config.vocab_size, config.ngram_size, hashes.ple_layer_index, config.seed
-        )
-        buffers = {
-            "layer_multipliers": multipliers.tolist(),
-            "ngram_heads_vocab_sizes": hashes.head_vocab_sizes,
-            "ngram_heads_offsets": hashes.head_offsets,
-        }
-        for name, values in buffers.items():
-            setattr(hashes, name, torch.tensor(checkpoint.integers(f"{module}.{name}", values), device=device))
-        hashes.ngram_embedding = StoredRows(
-            checkpoint, f"{module}.ngram_embedding", hashes.ngram_embedding.weight, device
-        )
+class Qwen4Adapter(Adapter):
+    joint_mtp_norm = True  # as in vLLM and SGLang. Transformers' `MtpLayerHC` takes each stream alone
+
+    def attention(self) -> str:
+        """Its indexers work on whole masks, so the queries cannot go in pieces."""
+        return "sdpa"
+
+    def complete(self, model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
+        config = checkpoint.config
+        for number, layer in enumerate(model.model.layers):
+            code = sys.modules[type(layer).__module__]
+            if config.model_type == "qwen4_text" and hasattr(layer.mlp, "experts"):  # this version has no dense Qwen4
+                with torch.device("meta"):
+                    layer.mlp = type(layer.mlp.shared_expert)(config, config.intermediate_size).to(model.dtype)
+            if getattr(layer, "ple", None) is None:
+                continue
+            hashes, module = layer.ple.ple_embedding, f"{checkpoint.body}layers.{number}.ple.ple_embedding"
+            multipliers = code._build_layer_multipliers(
+                config.vocab_size, config.ngram_size, hashes.ple_layer_index, config.seed
+            )
+            buffers = {
+                "layer_multipliers": multipliers.tolist(),
+                "ngram_heads_vocab_sizes": hashes.head_vocab_sizes,
+                "ngram_heads_offsets": hashes.head_offsets,
+            }
+            for name, values in buffers.items():
+                setattr(hashes, name, torch.tensor(checkpoint.integers(f"{module}.{name}", values), device=device))
+            hashes.ngram_embedding = StoredRows(
+                checkpoint, f"{module}.ngram_embedding", hashes.ngram_embedding.weight, device
+            )
+
+    def hold_tables(self, model: Any) -> None:
+        for module in model.modules():
+            if isinstance(module, StoredRows):
+                module.hold()
+
+    def hook_tap(self, decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
+        """A tap is what a layer's first connection gives its block, or after the last layer what the head gets."""
+        if tap is None:
+            decoder.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: keep(given[0]))
+        elif tap == len(decoder.layers):
+            decoder.hyper_connection_mixer.register_forward_hook(lambda _, given, output: keep(output))
+        else:
+            decoder.layers[tap].attn_hyper_connection.register_forward_hook(lambda _, given, output: keep(output[0]))
+
+    def hook_indexer(self, indexer: Any, hook: RouterHook) -> None:
+        indexer.forward = partial(_select, indexer, hook)
+
+    def configure_draft_layer(self, config: Any, modules: MtpModules) -> tuple[str, dict[str, str]]:
+        config.layer_types = [next(kind for kind in config.layer_types if kind != "linear_attention")]
+        config.ple_layer_ids = []
+        return "sdpa", {"hyper_connection_mixer": modules.norm}
 
 
 class StoredRows(nn.Module):
@@ -75,20 +104,6 @@ class StoredRows(nn.Module):
                 own = wanted[(wanted >= first) & (wanted < first + len(slab))] - first
                 yield slab.view(torch.uint8)[own].view(slab.dtype)
                 first += len(slab)
-
-
-def hook_tap(decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
-    """A tap is what a layer's first connection gives its block, or after the last layer what the head gets."""
-    if tap is None:
-        decoder.hyper_connection_mixer.register_forward_pre_hook(lambda _, given: keep(given[0]))
-    elif tap == len(decoder.layers):
-        decoder.hyper_connection_mixer.register_forward_hook(lambda _, given, output: keep(output))
-    else:
-        decoder.layers[tap].attn_hyper_connection.register_forward_hook(lambda _, given, output: keep(output[0]))
-
-
-def hook_indexer(indexer: Any, hook: RouterHook) -> None:
-    indexer.forward = partial(_select, indexer, hook)
 
 
 def _select(

@@ -13,28 +13,33 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
-from monolane.check import deepseek_v4, qwen4
+from monolane.check.adapter import Adapter
+from monolane.check.deepseek_v4 import DeepseekV4Adapter
 from monolane.check.fp8_cache import RoundingCache, rounding_of
+from monolane.check.qwen4 import Qwen4Adapter
 from monolane.check.routing import RouterHook, reroute
 from monolane.checkpoint.folder import Checkpoint
 from monolane.checkpoint.lanes import BY_COLUMNS
-from monolane.checkpoint.source import EXPERT_TABLE
+from monolane.checkpoint.names import EXPERT_TABLE
 from monolane.errors import MonolaneError
 from monolane.laneformer import LaneformerConfig, LaneformerForCausalLM
 from monolane.weights.codes import weights_of
 from monolane.weights.quantize import in_format
 
 _ROUTER_BUFFERS = ("e_score_correction_bias", EXPERT_TABLE)  # weights that transformers does not hold as parameters
-# By the name of a class in transformers: what makes such an indexer give a hook its `Ranking`, and take the answer.
-_INDEXERS: dict[str, Callable[[Any, RouterHook], None]] = {
-    "DeepseekV4Indexer": deepseek_v4.hook_indexer,
-    **dict.fromkeys(qwen4.INDEXERS, qwen4.hook_indexer),
+_ADAPTERS: dict[str, Adapter] = {
+    "deepseek_v4": DeepseekV4Adapter(),
+    **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), Qwen4Adapter()),
 }
 _IN_PIECES = "monolane_in_pieces"
 _PIECE_QUERIES = 1024  # a mask, and at worst the scores of every head, have this many rows however long the context
 _SINK_PIECES = 8  # SDPA knows no sinks, so their pieces are smaller: every head's scores are held, several times
 # cuDNN is left out because it builds a plan for each new shape, and every piece has one.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def adapter_for(checkpoint: Checkpoint) -> Adapter:
+    return _ADAPTERS.get(checkpoint.config.model_type, Adapter())
 
 
 @contextmanager
@@ -51,8 +56,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     model = empty_model(checkpoint, dtype, device)
     for name, module in model.named_modules():
         fill(module, name, checkpoint, device)
-        if isinstance(module, qwen4.StoredRows):
-            module.hold()
+    adapter_for(checkpoint).hold_tables(model)
     return model
 
 
@@ -85,20 +89,12 @@ def reference_states(
     Of several streams, a tap takes what that family's drafters read, and without any the row has all streams.
     """
     decoder = _streaming_model(checkpoint, dtype, device, on_routing).model
-    family, states = checkpoint.config.model_type, dict[int | None, Tensor]()
-    hook_tap = deepseek_v4.hook_tap if family == "deepseek_v4" else qwen4.hook_tap if "qwen4" in family else _hook_tap
+    states: dict[int | None, Tensor] = {}
     for tap in taps or (None,):
-        hook_tap(decoder, tap, partial(states.__setitem__, tap))
+        adapter_for(checkpoint).hook_tap(decoder, tap, partial(states.__setitem__, tap))
     with oracle_mode():
         decoder(*_inputs(checkpoint, torch.tensor([list(tokens)], device=device)), use_cache=False)
     return torch.cat([states[tap][0].flatten(1) for tap in taps or (None,)], dim=1)
-
-
-def _hook_tap(decoder: Any, tap: int | None, keep: Callable[[Tensor], None]) -> None:
-    if tap is None:
-        decoder.norm.register_forward_hook(lambda _, given, output: keep(output))
-    else:
-        decoder.layers[tap].register_forward_pre_hook(lambda _, given: keep(given[0]))
 
 
 def _inputs(checkpoint: Checkpoint, ids: Tensor) -> tuple[Tensor, None, None, RoundingCache | None]:
@@ -114,12 +110,12 @@ def oracle_mode() -> Iterator[None]:
         yield
 
 
-def hook_routers(model: nn.Module, hook: RouterHook) -> None:
+def hook_routers(model: nn.Module, checkpoint: Checkpoint, hook: RouterHook) -> None:
     for name, module in model.named_modules():
         if name.endswith(("mlp.gate", "mlp.router")):
             module.register_forward_hook(partial(reroute, hook))
-        elif hook_indexer := _INDEXERS.get(type(module).__name__):
-            hook_indexer(module, hook)
+        elif name.endswith(".indexer"):
+            adapter_for(checkpoint).hook_indexer(module, hook)
 
 
 def _streaming_model(
@@ -128,12 +124,10 @@ def _streaming_model(
     """A weight is on the device only while its module runs, so a model of any depth fits beside the engine."""
     AttentionInterface.register(_IN_PIECES, _attend_in_pieces)
     AttentionMaskInterface.register(_IN_PIECES, lambda mask_function, **_: mask_function)
-    attention = "sdpa" if hasattr(checkpoint.config, "indexer_budget") else _IN_PIECES  # such a model makes whole masks
-    if checkpoint.config.model_type == "deepseek_v4":
-        attention = deepseek_v4.attention_in_pieces()
+    attention = adapter_for(checkpoint).attention() or _IN_PIECES
     model = empty_model(checkpoint, dtype, device, attn_implementation=attention, experts_implementation="eager")
     if on_routing:
-        hook_routers(model, on_routing)
+        hook_routers(model, checkpoint, on_routing)
     for name, module in model.named_modules():
         # DeltaNet reads its convolution's weight without running that module.
         user = model.get_submodule(name.removesuffix(".conv1d"))
@@ -152,8 +146,7 @@ def empty_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
     # RoPE's frequencies are worked out and not loaded, and they stay in FP32 whatever the weights' type.
     for owner in [module for module in model.modules() if hasattr(module, "rotary_emb")]:
         owner.rotary_emb = type(model.model.rotary_emb)(config).to(device)
-    if config.model_type.startswith("qwen4"):
-        qwen4.complete(model, checkpoint, device)
+    adapter_for(checkpoint).complete(model, checkpoint, device)
     return model.eval()
 
 
@@ -204,9 +197,7 @@ def _expert_parts(prefix: str, role: str, fused: Tensor, gpt_oss: bool) -> dict[
 
 def stored_name(checkpoint: Checkpoint, name: str) -> str:
     """Of two tied tables, one that the files lack takes the other's values."""
-    if checkpoint.config.model_type == "deepseek_v4":
-        name = deepseek_v4.published_name(name)
-    tables = checkpoint.tables
+    name, tables = adapter_for(checkpoint).stored_name(name), checkpoint.tables
     if name not in tables or not checkpoint.config.tie_word_embeddings:
         return name
     stored = checkpoint.files.names if checkpoint.files else tables[:1]

@@ -7,24 +7,18 @@ no cache, on all rows that a draft sees.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, rms_norm
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention_forward
 
 from monolane.check.drafts import Drafted, Round, read_tensor
-from monolane.check.reference import empty_model, fill, hook_routers, oracle_mode, stored_name
+from monolane.check.reference import adapter_for, empty_model, fill, hook_routers, oracle_mode, stored_name
 from monolane.check.routing import RouterHook
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
+from monolane.models.draft_stages import MtpModules
+from monolane.models.drafters import require_mtp
 from monolane.weights.formats import Format
-
-_UNMASKED = "monolane_unmasked"
 
 
 @dataclass(frozen=True)
@@ -38,8 +32,7 @@ class _Weights:
 
     @classmethod
     def beside(cls, checkpoint: Checkpoint, states: Tensor) -> "_Weights":
-        assert checkpoint.mtp, "the checkpoint has draft layers"
-        return cls(checkpoint, checkpoint.mtp, states.dtype, states.device)
+        return cls(checkpoint, require_mtp(checkpoint), states.dtype, states.device)
 
     def of(self, module: str, *shape: int) -> Tensor:
         name = f"{module}.weight"
@@ -71,14 +64,8 @@ class _Layer:
 
     def __init__(self, weights: _Weights, name: str, on_routing: RouterHook | None) -> None:
         checkpoint, config = weights.checkpoint, copy.deepcopy(weights.checkpoint.config)
-        config.num_hidden_layers, last = 1, weights.modules.layers[-1]
-        if config.model_type == "deepseek_v4":  # all rows that it gets lie in the window of those that count
-            config.layer_types, config.mlp_layer_types = ["sliding_attention"], ["moe"]
-            attention, ends = _unmasked_attention(), {end: f"{last}.{end}" for end in ("hc_head", "norm")}
-        else:
-            config.layer_types = [next(kind for kind in config.layer_types if kind != "linear_attention")]
-            config.ple_layer_ids = []
-            attention, ends = "sdpa", {"hyper_connection_mixer": weights.modules.norm}
+        config.num_hidden_layers = 1
+        attention, ends = adapter_for(checkpoint).configure_draft_layer(config, weights.modules)
         implementations = {"attn_implementation": attention, "experts_implementation": "eager"}
         alone = replace(checkpoint, config=config)
         self._decoder = empty_model(alone, weights.dtype, weights.device, **implementations).model
@@ -86,7 +73,7 @@ class _Layer:
             for prefix, module in self._decoder.get_submodule(own).named_modules(prefix=stored):
                 fill(module, prefix, checkpoint, weights.device)
         if on_routing:
-            hook_routers(self._decoder, on_routing)
+            hook_routers(self._decoder, checkpoint, on_routing)
 
     def run(self, streams: Tensor, first: int, drafts: int, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """For the last `drafts` rows of [row, stream, hidden]: their new streams, and what the head would get.
@@ -126,15 +113,13 @@ def streams_mtp_drafts(
     head_format: Format | None = None,
     on_routing: RouterHook | None = None,
 ) -> Drafted:
-    """As `mtp_drafts`, from the streams that the model's last layer leaves.
-
-    Qwen4's norm takes the mean square of all streams together. transformers' `MtpLayerHC` takes each one's alone.
-    """
+    """As `mtp_drafts`, from the streams that the model's last layer leaves."""
     weights, config = _Weights.beside(checkpoint, states), checkpoint.config
-    modules, hidden, is_v4 = weights.modules, config.hidden_size, config.model_type == "deepseek_v4"
+    modules, hidden, window = weights.modules, config.hidden_size, getattr(config, "sliding_window", None)
     (embedding, head), layer = weights.tables(head_format), _Layer(weights, modules.layer, on_routing)
     of_token = weights.product(modules.embedding_norm, modules.embedding_fc, hidden)
-    of_streams = weights.product(modules.hidden_norm, modules.fc, hidden if is_v4 else states.shape[1])
+    norm_values = states.shape[1] if adapter_for(checkpoint).joint_mtp_norm else hidden
+    of_streams = weights.product(modules.hidden_norm, modules.fc, norm_values)
 
     def joined(following: Sequence[int], streams: Tensor) -> Tensor:
         return of_streams(streams) + of_token(embedding[list(following), None])
@@ -145,7 +130,7 @@ def streams_mtp_drafts(
         for each in rounds:
             rows = known[: each.anchor]
             for draft in each.drafts:
-                first = max(0, len(rows) - config.sliding_window) if is_v4 else 0
+                first = max(0, len(rows) - window) if window else 0
                 streams, output = layer.run(rows[first:], first, 1)
                 rows = torch.cat((rows, joined([draft], streams)))
                 outputs.append(output)
@@ -184,15 +169,3 @@ def dspark_drafts(
         bigrams = linear(weights.of(f"{markov}_w1", *shape)[previous], weights.of(f"{markov}_w2", *shape))
         logits = linear(torch.cat([output for _, output in results]), head).float() + bigrams.float()
     return Drafted(logits, logits)
-
-
-@cache
-def _unmasked_attention() -> str:
-    """Registers DeepSeek-V4's attention without its mask, and returns that implementation's name."""
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Tensor, **more: Any) -> Any:
-        return eager_attention_forward(module, query, key, value, None, **more)
-
-    AttentionInterface.register(_UNMASKED, attend)
-    AttentionMaskInterface.register(_UNMASKED, eager_mask)
-    return _UNMASKED

@@ -138,9 +138,6 @@ class DraftCheckpoint(DraftConfig):
             if (ours := getattr(self.config, key)) != (theirs := getattr(target.config, key)):
                 raise MonolaneError(f"its {what} ({key}) is {ours}, and the model's is {theirs}")
         layers, vocab = target.config.num_hidden_layers, target.config.vocab_size
-        # In Qwen4 a connection gives each layer its input, and the one before the head counts as a further layer's.
-        if max(self.taps) >= layers + target.config.model_type.startswith("qwen4"):
-            raise MonolaneError(f"it taps the input of layer {max(self.taps)}, and the model's last is {layers - 1}")
         if self.target_layers not in (None, layers):
             raise MonolaneError(f"its taps are for {self.target_layers} layers (num_target_layers), not {layers}")
         if self.mask_token >= vocab:

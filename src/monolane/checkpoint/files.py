@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.source import EXPERT_TABLE, OFFLOADABLE, Band, row_slices
+from monolane.checkpoint.names import EXPERT_TABLE, OFFLOADABLE
+from monolane.checkpoint.source import Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES
 

@@ -1,6 +1,6 @@
 """A checkpoint as it was published: its config, its generation defaults and its tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os.path import lexists
@@ -20,7 +20,7 @@ from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
 from monolane.checkpoint.location import locate_checkpoint, locate_tokenizer
 from monolane.checkpoint.methods import read_schemes
-from monolane.checkpoint.mtp import MtpModules, mtp_modules
+from monolane.checkpoint.names import OuterNames, may_be_nested, may_be_quantised, outer_names
 from monolane.checkpoint.offloadable import StoredTable, configured_coding, find_table, listed_coding, random_table
 from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles, blank_biases
@@ -31,20 +31,6 @@ from monolane.checkpoint.stacks import StackedFiles
 from monolane.errors import MonolaneError
 from monolane.progress import Progress, silent
 from monolane.weights.formats import MXFP4, Format, Kind
-
-# Small, and all of them gates: a coarser router would choose other experts, and a coarser decay would add up.
-_GATES = (
-    *("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a"),
-    *("index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
-)
-_NEVER_QUANTISED = tuple(f".{module}.weight" for module in _GATES)
-_KEPT_PLAIN = (
-    ".kv_b_proj.weight",  # latent attention multiplies by a part of it transposed, across any groups of columns
-    ".markov_w1.weight",  # DSpark looks its rows up
-)
-# Beside a vision tower, how the names of the tensors may start, in transformers and in Kimi; and the head's name.
-_BODIES = {"model.language_model.": "lm_head.weight", "language_model.model.": "language_model.lm_head.weight"}
-_MTP_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")  # Qwen3.5's name, and the others'
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -130,27 +116,15 @@ class Checkpoint:
         return not all((self.folder / name).exists() for name in weight_files(self.folder))
 
     @cached_property
-    def mtp(self) -> MtpModules | None:
-        """Those of the draft layers that lie beside the model, if any do. No weights are fetched to tell.
-
-        Configs and files often disagree: a head may be left uncounted, or dropped from a fine-tuned model.
-        """
-        counts = [count for key in _MTP_COUNTS if (count := getattr(self.config, key, None)) is not None]
-        if mtp_modules(self.config) is None or 0 in counts:
-            return None
+    def listed_names(self) -> Collection[str] | None:
+        """Of the stored tensors, or None if the weights are random. No weights are fetched to tell."""
         if self.random_weights or self.folder is None:
-            return mtp_modules(self.config) if counts else None
-        names = weight_map(self.folder) or list_tensors(self.folder, self._snapshot).names
-        modules = mtp_modules(self.config, names)
-        return modules if modules and any(name.startswith(f"{modules.fc}.") for name in names) else None
-
-    @property
-    def has_mtp(self) -> bool:
-        return self.mtp is not None
+            return None
+        return weight_map(self.folder) or list_tensors(self.folder, self._snapshot).names
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
-        if len(shape) != 2 or not name.endswith(".weight") or name.endswith((*_NEVER_QUANTISED, *_KEPT_PLAIN)):
+        if not may_be_quantised(name, shape):
             return None
         if self.quantization:
             return Format.dividing(self.quantization, shape[1])
@@ -216,28 +190,24 @@ class Checkpoint:
         return QuantizedFiles(files, self.schemes) if self.schemes else files
 
     @cached_property
-    def body(self) -> str:
-        """How the names of the tensors start, the head's aside. A text part saved alone may keep its nested names."""
-        if self.config.model_type == "deepseek_v4":
-            return ""
-        files = self.files if self.config.model_type.endswith(("_text", "deepseek_v3")) else None
-        names = files.names if files else ()
-        return next((body for body in _BODIES if any(name.startswith(body) for name in names)), "model.")
+    def _outer_names(self) -> OuterNames:
+        files = self.files if may_be_nested(self.config.model_type) else None
+        return outer_names(self.config.model_type, files.names if files else ())
 
-    @cached_property
+    @property
+    def body(self) -> str:
+        """How the names of the tensors start, the head's aside."""
+        return self._outer_names.body
+
+    @property
     def layers(self) -> str:
-        """What comes before a layer's number in a name. Transformers saves Kimi's layers as `blocks`."""
-        files = self.files if self.config.model_type == "deepseek_v3" else None
-        renamed = files and f"{self.body}blocks.0.input_layernorm.weight" in files.names
-        return f"{self.body}{'blocks' if renamed else 'layers'}."
+        """What comes before a layer's number in a name."""
+        return f"{self.body}{self._outer_names.layers}."
 
     @property
     def tables(self) -> tuple[str, str]:
         """The names of the embedding's tensor and the head's. If they are tied, the files may lack either."""
-        if self.config.model_type == "deepseek_v4":
-            return "embed.weight", "head.weight"
-        module = "tok_embeddings" if self.config.model_type == LANEFORMER else "embed_tokens"
-        return f"{self.body}{module}.weight", _BODIES.get(self.body, "lm_head.weight")
+        return f"{self.body}{self._outer_names.embedding}.weight", self._outer_names.head
 
     @cached_property
     def tensors(self) -> TensorSource:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from monolane.checkpoint.files import TensorFiles
+from monolane.checkpoint.names import OFFLOADABLE
 from monolane.checkpoint.schemes import Scheme, Schemes
-from monolane.checkpoint.source import OFFLOADABLE, Band, row_slices
+from monolane.checkpoint.source import Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import (
     MXFP4_NAN,

@@ -10,9 +10,7 @@ from torch import Tensor
 from monolane.weights.codes import Slab
 
 STACK = ".experts.*."  # in the name of a tall tensor, which has the rows of every expert in turn
-OFFLOADABLE = ".ngram_embedding."  # in the name of a table that is read as it is stored, whatever its type
-RANDOM_CODES = "codes"  # ends the name of such a table if it is to be drawn as bytes
-EXPERT_TABLE = "tid2eid"  # ends the name of the one tensor of whole numbers: the experts of each token id
+RANDOM_CODES = "codes"  # ends the name of a random tensor that is to be drawn as bytes
 
 
 @dataclass(frozen=True)

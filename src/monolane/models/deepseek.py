@@ -1,7 +1,7 @@
 """The families with latent attention: DeepSeek-V3, which the text part of Kimi's models also is, and GLM-4.7-Flash."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
@@ -9,19 +9,18 @@ from transformers import PreTrainedConfig
 from monolane.blocks import LatentAttention, Mlp
 from monolane.blocks.draft_attention import DraftLatentAttention
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.decoder import mlp_of, usual_names, with_ends
 from monolane.models.deepseek_experts import deepseek_experts
-from monolane.models.draft_stages import as_drafters, plain_mtp
+from monolane.models.draft_stages import MtpModules, as_subclass, plain_mtp
 from monolane.models.model import Drafter, Excerpt, Model, Stage, Stored
 from monolane.models.rope import rope_of
 
 _LATENT_EPS = 1e-6  # transformers' for the two norms inside attention, whatever the config says
 _MAX_RANK = 512  # the kernel holds an entry's sums in registers
 _MAX_ROPE_DIM = 128
-# The second is a sparse attention, which transformers would pass over in these families.
+# `index_topk` is DeepSeek-V3.2's sparse attention. Transformers would ignore it, and a window, in these families.
 _SWITCHES = settings.FOREIGN_SWITCHES | {"attention_bias": (False,), "index_topk": (), "sliding_window": ()}
 _NAMES = {
     "norm": "input_layernorm.weight",
@@ -53,10 +52,23 @@ def glm4_moe_lite(checkpoint: Checkpoint) -> Model:
     return _decoder(checkpoint, sparse)
 
 
+def mtp_modules(config: PreTrainedConfig, names: Collection[str]) -> MtpModules:
+    """The head is stored as one more layer. The files count before the config, in which a user may have cut layers."""
+    stored = [name.partition(".eh_proj.")[0] for name in names if ".eh_proj." in name]
+    layer = min(stored, key=lambda name: (len(name), name), default=f"model.layers.{config.num_hidden_layers}")
+    return MtpModules(
+        embedding_norm=f"{layer}.enorm",
+        hidden_norm=f"{layer}.hnorm",
+        fc=f"{layer}.eh_proj",
+        layers=(layer,),
+        norm=f"{layer}.shared_head.norm",
+    )
+
+
 def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
     """Its layer always has experts."""
     attention, experts = layer_stages(checkpoint, f"{modules.layer}.", sparse=True)
-    attention = replace(attention, block=as_drafters(DraftLatentAttention, attention.block))
+    attention = replace(attention, block=as_subclass(DraftLatentAttention, attention.block))
     return plain_mtp(model, modules, (attention, experts))
 
 
@@ -70,9 +82,8 @@ def layer_stages(checkpoint: Checkpoint, prefix: str, sparse: bool) -> tuple[Sta
     """Those of the layer whose tensors' names start with `prefix`."""
     config = checkpoint.config
     attention = _attention_stage(_attention_of(config), prefix, bool(config.rope_interleave))
-    return attention, deepseek_experts(checkpoint, prefix) if sparse else Stage(
-        mlp_of(config), usual_names(Mlp, prefix)
-    )
+    feed_forward = deepseek_experts(checkpoint, prefix) if sparse else Stage(mlp_of(config), usual_names(Mlp, prefix))
+    return attention, feed_forward
 
 
 def _attention_of(config: PreTrainedConfig) -> LatentAttention:
@@ -96,12 +107,12 @@ def _attention_of(config: PreTrainedConfig) -> LatentAttention:
         eps=settings.norm_eps(config),
         latent_eps=_LATENT_EPS,
         rope=rope_of(config, rope_dim),
-        scale=_stretch(config) ** 2 / math.sqrt(plain_dim + rope_dim),
+        scale=_yarn_mscale(config) ** 2 / math.sqrt(plain_dim + rope_dim),
     )
 
 
-def _stretch(config: PreTrainedConfig) -> float:
-    """What a lengthened RoPE multiplies whole queries and keys by, beside its factor on their rotated dimensions."""
+def _yarn_mscale(config: PreTrainedConfig) -> float:
+    """YaRN's factor on all dimensions of queries and keys. Its `attention_factor` is on the rotated ones only."""
     parameters = config.rope_parameters
     if parameters.get("rope_type", "default") == "default" or not parameters.get("mscale_all_dim"):
         return 1.0
@@ -116,7 +127,7 @@ def _attention_stage(block: LatentAttention, prefix: str, neighbours: bool) -> S
     module, parameters = f"{prefix}self_attn.", block.parameters()
 
     def rotating(name: str, rows: range, columns: int, head_rows: int) -> Stored:
-        """Each `head_rows` end with the rotated dimensions."""
+        """A matrix with `head_rows` rows for each head, of which the last are the rotated dimensions."""
         heads = [rows[first : first + head_rows] for first in range(0, len(rows), head_rows)]
         turned = -block.rope_dim
         apart = tuple(part for head in heads for part in (head[:turned], head[turned::2], head[turned + 1 :: 2]))

@@ -8,7 +8,8 @@ from transformers import PreTrainedConfig
 from monolane.blocks.experts import Experts, SharedExpert
 from monolane.blocks.router import Router, Scoring
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.source import EXPERT_TABLE, STACK
+from monolane.checkpoint.names import EXPERT_TABLE
+from monolane.checkpoint.source import STACK
 from monolane.errors import MonolaneError
 from monolane.fused.products import Gate
 from monolane.models import settings

@@ -1,5 +1,7 @@
 """DeepSeek-V4's draft layers: the preview's MTP head, or the later release's DSpark. They have only the window."""
 
+import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
@@ -8,21 +10,37 @@ from monolane.blocks.draft_attention import DraftCompressedAttention
 from monolane.blocks.draft_heads import MarkovHead
 from monolane.blocks.draft_inputs import TapInput
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.deepseek_v4 import WINDOW_ONLY, attention_of, connection_stage, layer_stages
-from monolane.models.draft_stages import as_drafters, gains, streams_mtp
+from monolane.models.draft_stages import MtpModules, as_subclass, gains, streams_mtp
 from monolane.models.model import Drafter, Model, Stage, Stored
 
 _LAYER_STAGES = 4  # two blocks, each after its connection
+_DSPARK_LAYERS = 3  # of the published release, whose config does not count them
+_MTP = MtpModules(
+    embedding_norm="mtp.0.enorm",
+    hidden_norm="mtp.0.hnorm",
+    fc="mtp.0.h_proj",
+    embedding_fc="mtp.0.e_proj",
+    layers=("mtp.0",),
+    norm="mtp.0.norm",
+)
 
 
-def describe(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
-    return (_mtp if modules.embedding_fc else _dspark)(model, checkpoint, modules)
+def mtp_modules(config: PreTrainedConfig, names: Collection[str]) -> MtpModules:
+    if not getattr(config, "dspark_block_size", None):
+        return _MTP
+    stored = {found[0] for name in names if (found := re.match(r"mtp\.\d+", name))}
+    layers = tuple(f"mtp.{layer}" for layer in range(len(stored) or _DSPARK_LAYERS))
+    return MtpModules(hidden_norm="mtp.0.main_norm", fc="mtp.0.main_proj", layers=layers, norm=f"{layers[-1]}.norm")
 
 
-def _mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
+def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
+    return (_mtp_head if modules.embedding_fc else _dspark)(model, checkpoint, modules)
+
+
+def _mtp_head(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
     norm = gains(f"{modules.layer}.attn_norm", model.head.hidden)
     layer = _layer(checkpoint, modules.layer, norm, autoregressive=True)
     mixer = connection_stage(checkpoint.config, f"{modules.layer}.hc_head", writes=False)
@@ -62,6 +80,6 @@ def _tapped_layers(config: PreTrainedConfig) -> list[int]:
 
 def _layer(checkpoint: Checkpoint, name: str, context_norm: tuple[Stored, ...], *, autoregressive: bool) -> list[Stage]:
     usual = attention_of(checkpoint.config, WINDOW_ONLY)
-    block = as_drafters(DraftCompressedAttention, usual, autoregressive=autoregressive)
+    block = as_subclass(DraftCompressedAttention, usual, autoregressive=autoregressive)
     before, attention, *rest = layer_stages(checkpoint, f"{name}.", block, hashed=False)
     return [before, replace(attention, layouts={"context_norm": context_norm}), *rest]

@@ -17,7 +17,7 @@ from monolane.checkpoint.source import Band, TensorSource
 from monolane.errors import MonolaneError
 from monolane.models import settings, with_formats, with_fp8_cache
 from monolane.models.decoder import attention_of, mlp_of, usual_names
-from monolane.models.draft_stages import as_drafters, gains, with_models_table
+from monolane.models.draft_stages import as_subclass, gains, with_models_table
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.rope import rope_of
 from monolane.weights.codes import Slab
@@ -36,6 +36,11 @@ def with_draft_model(model: Model, checkpoint: Checkpoint, draft: DraftCheckpoin
             "a draft_model reads one residual stream, and this model has several: without one, its own draft layers run"
         )
     draft.check_against(checkpoint)
+    if max(draft.taps) >= len(model.layer_inputs):
+        raise MonolaneError(
+            f"the drafter {draft.name} does not fit {checkpoint.name}: it taps the input of layer {max(draft.taps)}, "
+            f"and the model's last is {checkpoint.config.num_hidden_layers - 1}"
+        )
     hidden, scale = model.head.hidden, float(draft.embedding_scale)
     table = _DRAFTER + EMBEDDING if draft.has_embedding else model.stages[0].names["table"]
     embedding = Stage(Embedding(model.vocab, hidden, None if scale == 1 else scale), {"table": table})
@@ -65,7 +70,7 @@ def _layers(draft: DraftCheckpoint) -> Iterator[Stage]:
     mlp = replace(mlp_of(config), normed=normed)
     for layer, (window, causal) in enumerate(zip(settings.layer_windows(config), draft.causal, strict=True)):
         prefix = f"{_DRAFTER}layers.{layer}."
-        attention = as_drafters(
+        attention = as_subclass(
             DraftAttention,
             usual,
             qkv_bias=bias,

@@ -2,19 +2,37 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from monolane.blocks import Block
 from monolane.blocks.draft_heads import DraftHead
 from monolane.blocks.draft_inputs import MtpInput, StreamsInput
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.weights.formats import Format
 
 _LAYER = re.compile(r"^.*layers\.\d+\.")
 _Kind = TypeVar("_Kind", bound=Block)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpModules:
+    """Where a checkpoint keeps its own draft layers: the names of their modules."""
+
+    hidden_norm: str
+    fc: str  # takes what the model has computed
+    embedding_norm: str = ""  # DSpark reads no token beside that
+    embedding_fc: str = ""  # unless `fc` takes the embedding too
+    layers: tuple[str, ...]
+    norm: str  # before the head, or the connection that stands in its place
+    gain_offset: float = 0.0  # added to the stored values of each norm
+
+    @property
+    def layer(self) -> str:
+        """An MTP head's only one."""
+        (only,) = self.layers
+        return only
 
 
 def plain_mtp(model: Model, modules: MtpModules, layer: Sequence[Stage]) -> Drafter:
@@ -60,8 +78,8 @@ def in_layer(stage: Stage, layer: str) -> Stage:
     return Stage(stage.block, {}, layouts=layouts)
 
 
-def as_drafters(kind: type[_Kind], block: Block, **changes: Any) -> _Kind:
-    """The block as the subclass that a drafter has in its place."""
+def as_subclass(kind: type[_Kind], block: Block, **changes: Any) -> _Kind:
+    """The same block as an instance of a subclass, such as the one that a drafter has in its place."""
     return kind(**vars(block) | changes)
 
 

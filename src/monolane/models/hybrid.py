@@ -4,7 +4,7 @@ Much of what sets them apart is undone while loading, so the blocks need not kno
 head, RoPE over a part of each head, and norms that multiply by one more than their weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
@@ -15,11 +15,10 @@ from monolane.blocks.draft_attention import DraftAttention
 from monolane.blocks.experts import SharedExpert
 from monolane.blocks.router import Router
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
 from monolane.models import settings
 from monolane.models.decoder import attention_of, layer_stage, mlp_of, usual_names, with_ends
-from monolane.models.draft_stages import as_drafters, in_layer, plain_mtp
+from monolane.models.draft_stages import MtpModules, as_subclass, in_layer, plain_mtp
 from monolane.models.experts import experts_stage, width_apart
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.rope import partial_rope_of
@@ -34,11 +33,11 @@ def hybrid_decoder(
     *,
     by_key_head: bool,
     attention_types: tuple[str, ...] = ("full_attention",),
+    output_gates: tuple[str, ...] = ("silu", "swish"),
 ) -> Model:
     """`sparse` says whether a layer has experts. With `by_key_head`, DeltaNet's inputs are two tensors, not four."""
     config = checkpoint.config
-    gates = ("silu", "swish", "sigmoid") if config.model_type.startswith("qwen4") else ("silu", "swish")
-    settings.refuse_switches(config, _SWITCHES | {"output_gate_type": gates})
+    settings.refuse_switches(config, _SWITCHES | {"output_gate_type": output_gates})
     bias = config.attention_bias
     rope, turned = partial_rope_of(config, settings.head_dim(config))
     attention = replace(attention_of(config, rope), qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
@@ -62,11 +61,22 @@ def hybrid_decoder(
     return replace(model, stages=tuple(map(with_whole_gains, model.stages)))
 
 
+def mtp_modules(config: PreTrainedConfig, names: Collection[str]) -> MtpModules:
+    return MtpModules(
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        fc="mtp.fc",
+        layers=("mtp.layers.0",),
+        norm="mtp.norm",
+        gain_offset=1.0,
+    )
+
+
 def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
     """Its layer is built as the model's last with full attention is."""
     last = max(index for index, stage in enumerate(model.stages) if isinstance(stage.block, Attention))
     attention, feed_forward = (in_layer(stage, modules.layer) for stage in model.stages[last : last + 2])
-    block = as_drafters(DraftAttention, attention.block, autoregressive=True)
+    block = as_subclass(DraftAttention, attention.block, autoregressive=True)
     layouts = {**attention.layouts, "context_norm": attention.stored("norm")}
     return plain_mtp(model, modules, (replace(attention, block=block, layouts=layouts), feed_forward))
 

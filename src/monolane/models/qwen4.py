@@ -1,7 +1,7 @@
 """The text part of Qwen4: the hybrid decoder on four residual streams, with indexed attention and an n-gram layer."""
 
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
@@ -14,10 +14,9 @@ from monolane.blocks.indexed_attention import MAX_BUDGET, IndexedAttention
 from monolane.blocks.indexer import Indexer
 from monolane.blocks.rope import Rope
 from monolane.checkpoint.folder import Checkpoint
-from monolane.checkpoint.mtp import MtpModules
 from monolane.errors import MonolaneError
-from monolane.models import settings
-from monolane.models.draft_stages import as_drafters, in_layer, streams_mtp
+from monolane.models import hybrid, settings
+from monolane.models.draft_stages import MtpModules, as_subclass, in_layer, streams_mtp
 from monolane.models.hybrid import hybrid_decoder, with_whole_gains
 from monolane.models.model import Drafter, Model, Stage, Stored
 from monolane.models.ngram import ngram_stages
@@ -25,6 +24,7 @@ from monolane.models.rope import max_positions, partial_rope_of
 
 _INDEXED = ("indexed_attention", "qwen_sparse_attention")  # as transformers' versions call such a layer
 _CONNECTIONS = ("attn_hyper_connection", "mlp_hyper_connection")  # before a layer's two blocks
+_OUTPUT_GATES = ("silu", "swish", "sigmoid")  # of DeltaNet
 _INDEX_DIMS = (16, 32, 64, 128, 256)
 _STRIDES = (2, 4, 8)
 
@@ -45,7 +45,9 @@ def _describe(checkpoint: Checkpoint, *, sparse: bool) -> Model:
     ngram_layers = getattr(config, "ple_layer_ids", None) or []
     if ngram_layers and not sparse:
         raise MonolaneError(f"ple_layer_ids={ngram_layers!r} is not supported in a {config.model_type} config")
-    plain = hybrid_decoder(checkpoint, lambda _: sparse, by_key_head=False, attention_types=_INDEXED)
+    plain = hybrid_decoder(
+        checkpoint, lambda _: sparse, by_key_head=False, attention_types=_INDEXED, output_gates=_OUTPUT_GATES
+    )
     (embedding, *blocks, head), body = plain.stages, checkpoint.body
     connection = GatedConnection(plain.head.hidden, plain.head.eps, True, rank)
 
@@ -64,8 +66,14 @@ def _describe(checkpoint: Checkpoint, *, sparse: bool) -> Model:
         yield _without_norm(head)
 
     own = tuple(stages())
+    # A connection gives each layer its input. The one before the head counts as a further layer's.
     connections = [index for index, stage in enumerate(own) if isinstance(stage.block, GatedConnection)]
     return replace(plain, stages=own, layer_inputs=tuple(connections[:: len(_CONNECTIONS)]))
+
+
+def mtp_modules(config: PreTrainedConfig, names: Collection[str]) -> MtpModules:
+    usual = hybrid.mtp_modules(config, names)
+    return replace(usual, fc="mtp.fc_hidden", embedding_fc="mtp.fc_embedding", norm="mtp.hyper_connection_mixer")
 
 
 def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
@@ -80,7 +88,7 @@ def mtp(model: Model, checkpoint: Checkpoint, modules: MtpModules) -> Drafter:
     before, attention, *rest = (in_layer(stage, modules.layer) for stage in model.stages[last - 1 : last + 3])
     indexer, mixer = _indexer_of(config), model.stages[-2].block
     indexer = replace(indexer, keys=replace(indexer.keys, drafter=True))
-    attention = replace(attention, block=as_drafters(DraftIndexedAttention, attention.block, indexer=indexer))
+    attention = replace(attention, block=as_subclass(DraftIndexedAttention, attention.block, indexer=indexer))
     assert isinstance(mixer, GatedConnection)
     layer = (before, attention, *rest, connection_stage(mixer, f"{modules.norm}."))
     return streams_mtp(model, modules, layer, one_norm=True)
@@ -117,8 +125,7 @@ def _indexer_of(config: PreTrainedConfig) -> Indexer:
 
 def _indexed(stage: Stage, indexer: Indexer, module: str) -> Stage:
     """A stored head of the indexer turns dimension i with i + pairs. Ours turn neighbours, among their last."""
-    attention = {each.name: getattr(stage.block, each.name) for each in fields(Attention)}
-    block = IndexedAttention(**attention, indexer=indexer)
+    block = as_subclass(IndexedAttention, stage.block, indexer=indexer)
     dim, rows = indexer.keys.dim, block.parameters()["index"].rows
     still = dim - 2 * len(indexer.keys.rope.frequencies)
 
