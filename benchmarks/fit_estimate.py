@@ -37,7 +37,8 @@ _START = Costs(
     int4_tb_per_s=4.0,
     mxfp4_tb_per_s=3.0,
 )
-_OTHERS = ("replay", "projection", "turn_ttft_ms")  # keys of rows that time something else, or the same twice
+# Keys of rows that time something else, or the same twice.
+_OTHERS = ("replay", "projection", "turn_ttft_ms", "stored_experts", "rank_of")
 _STEPS = 12
 _NUDGE = 1e-3  # of a cost's logarithm, to take a derivative
 _DAMPING = 1e-3  # keeps a cost in place if no measurement depends on it
@@ -67,13 +68,16 @@ class Measurement:
 
 
 def read(paths: Sequence[Path]) -> Iterator[Measurement]:
-    """The rows of single requests without speculation, in the kernel, on a card that `estimate` knows."""
+    """The rows of single greedy requests without speculation, in the kernel, on a card that `estimate` knows."""
     opened, cards = cache(open_workload), {name: card for card in CARDS.values() for name in card.device_names}
     for row in (json.loads(line) for path in paths for line in path.read_text().splitlines() if line.strip()):
         alone = row["speculate"] == "off" and "decode_tokens_per_s" in row and row.keys().isdisjoint(_OTHERS)
-        if not alone or row["backend"] != "cuda" or row["device"] not in cards:
+        plain = row["sampling"] == {"temperature": 0} and row.get("kv_cache_dtype", "auto") == "auto"
+        if not (alone and plain) or row["backend"] != "cuda" or row["device"] not in cards:
             continue
         workload, kind = opened(row["model"], 1, None), row["precision"].partition("-")[0]
+        if workload.caveat:  # `estimate` marks such a model's speed as a projection
+            continue
         if kind in get_args(Kind) and not any(kind in phase.size_bytes for phase in workload.phases(0)):
             workload = opened(row["model"], 1, kind)  # it was quantised while loading
         halves = [workload.phases(row["context"] + row["tokens"] * quarters // 4) for quarters in (1, 3)]

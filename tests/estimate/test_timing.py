@@ -1,5 +1,6 @@
 """The model of time: worked by hand, and against what was measured."""
 
+import json
 from dataclasses import asdict, replace
 
 import pytest
@@ -92,3 +93,22 @@ def test_the_costs_are_those_that_the_other_shapes_give(measurements):
     kept = [each for each in measurements if each.in_fit]
     costs = fit_estimate.fit(kept, replace(FITTED, phase_us=2), steps=3)
     assert asdict(costs) == pytest.approx(asdict(FITTED), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rank_of": 8},
+        {"stored_experts": 16},
+        {"kv_cache_dtype": "fp8"},
+        {"sampling": {"temperature": 0.7}},
+        {"model": "GLM-4.7-Flash"},
+    ],
+    ids=str,
+)
+def test_a_row_that_timed_other_work_is_not_fitted_to(change, tmp_path):
+    row = {"model": "Qwen3-Coder-30B-A3B", "device": "NVIDIA H200", "backend": "cuda", "precision": "bfloat16"}
+    row |= {"speculate": "off", "sampling": {"temperature": 0.0}, "context": 128, "tokens": 256}
+    row |= {"decode_tokens_per_s": 600}
+    (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row | change)}\n")
+    assert len(list(fit_estimate.read([path]))) == 1
