@@ -10,7 +10,7 @@ DEVICE_SOURCES := $(shell find src tests benchmarks -name '*.cuh' -o -name '*.cp
 .PHONY: run test test-slow test-oldest test-builds test-cards lint format
 
 run: $(READY)
-	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --max-tokens 256
+	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 256
 
 test: $(READY)
 	$(PYTEST) -m "not slow and not more_builds"

@@ -7,30 +7,20 @@
 - A `yaml` block whose first line is `# NAME.yaml` is saved as that file.
 
 Requests go to the page's latest `monolane serve`, with its key if it has one, or else to a plain server.
-stand_ins.py says which models run. To try any page:
-
-    python -c "from tests.docs.test_examples import try_page; try_page('docs/server.md')"
+stand_ins.py says which models run. `pytest tests/docs -k server.md` tries one page.
 """
 
 import re
 import shlex
-import tempfile
 from itertools import takewhile
-from pathlib import Path
 
 import pytest
 import typer.main
 
 from monolane.cli import app
-from tests import conftest
-from tests.docs.pages import examples
+from tests.docs.pages import PAGES, examples
 from tests.docs.reader import reading
 from tests.docs.stand_ins import StandIns
-
-PAGES = [
-    f"docs/{name}.md"
-    for name in ("agents", "chat-formats", "cli", "drafts", "library", "playground", "server", "structured-outputs")
-]
 
 _COMMAND = re.compile(r"(?:^(?:\w+=\S* +)*|\| *|-m )monolane +(?:-- +)?(?=\w)", re.MULTILINE)
 
@@ -65,12 +55,6 @@ def run_examples(page, folder, stand_ins):
             if example.output is not None:
                 pattern = ".*".join(map(re.escape, example.output.strip().split("...")))
                 assert re.fullmatch(pattern, printed.strip(), re.DOTALL), f"{example.place} prints something else"
-
-
-def try_page(page):
-    parse_examples(page)
-    with tempfile.TemporaryDirectory() as models, tempfile.TemporaryDirectory() as folder:
-        run_examples(page, Path(folder), StandIns(Path(models), conftest.smollm2.__wrapped__()))
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.docs.pages import ALL_PAGES, ROOT, anchors, links
+from tests.docs.pages import PAGES, ROOT, anchors, links
 
 
 def resolves(page, link):
@@ -11,6 +11,6 @@ def resolves(page, link):
     return target.exists() and (not url.fragment or unquote(url.fragment) in anchors(target))
 
 
-@pytest.mark.parametrize("page", ALL_PAGES)
+@pytest.mark.parametrize("page", PAGES)
 def test_each_relative_link_leads_to_a_file_and_its_heading(page):
     assert [link for link in links(page) if not urlsplit(link).scheme and not resolves(page, link)] == []
