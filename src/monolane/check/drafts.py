@@ -71,7 +71,9 @@ def mtp_drafts(
         positions = torch.arange(first, first + len(following), device=device)[None]
         embedded = model.embed_tokens(torch.tensor([list(following)], device=device))
         has_axes = hasattr(model.rotary_emb, "mrope_section")  # Qwen3.5's three, which agree in text
-        rope = model.rotary_emb(embedded, positions.expand(3, 1, -1) if has_axes else positions)
+        # The engine turns a row as the position before its token. Only distances count, unless keys are rounded to FP8.
+        turned = positions - 1 if checkpoint.fp8_cache else positions
+        rope = model.rotary_emb(embedded, turned.expand(3, 1, -1) if has_axes else turned)
         mask = model.create_masks_for_mtp_layer(0, embedded, cache, positions)["attention_mask"]
         output: Tensor = model.layers[0](embedded, hidden, rope, mask, positions, cache)
         return output[:, -1:]
