@@ -119,7 +119,8 @@ def test_the_kernel_folds_as_prefill_does_and_no_token_takes_an_expert_twice(tmp
     for options in (BackendOptions(backend="sim", speculate="mtp"), BackendOptions(backend="torch")):
         pipeline = open_pipeline(config, 64, options, random_weights=True, portion=Portion(5, 2))
         with pipeline.engine.backend.network.recording_routes() as routes:
-            results.append((forced_logits(pipeline.engine, tokens, 16), routes[6:22, 2:7:2].clone()))
+            logits = forced_logits(pipeline.engine, tokens, 16)
+        results.append((logits, torch.stack(routes.of_choosers(), dim=1)[6:22]))
         pipeline.close()
     (logits, routes), (expected, expected_routes) = results
     assert [set(routes[..., rank].flatten().tolist()) for rank in range(2)] == [{0, 1}, {2, 3}]

@@ -61,7 +61,7 @@ def test_a_shared_expert_at_16_bits_beside_int4_ones_is_within_the_bound(machine
 @pytest.mark.slow
 def test_a_sigmoid_on_the_output_is_within_the_bound(machine, tmp_path, monkeypatch):
     """Qwen3.5 has no such switch, so here we take it all the same, and transformers is made to."""
-    monkeypatch.delitem(hybrid._SWITCHES, "output_gate_type")
+    monkeypatch.setitem(hybrid.hybrid_decoder.__kwdefaults__, "output_gates", ("sigmoid",))
     monkeypatch.setattr(Qwen3_5RMSNormGated, "activation", property(lambda _: "sigmoid", lambda *_: None), False)
     checkpoint = Checkpoint.open(write_checkpoint(tmp_path, "qwen3_5", output_gate_type="sigmoid"))
     assert_within_the_bound(checkpoint, open_kernel(checkpoint, machine), 20, 16, slots=SLOTS)

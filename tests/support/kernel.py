@@ -11,7 +11,7 @@ import torch
 from benchmarks.other_cards import RTX_4090, Limits, imposed
 from monolane.backends import BackendOptions
 from monolane.backends.kernel import KernelBackend
-from monolane.check.compare import Reference
+from monolane.check.compare import Reference, yardstick_dtype
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
 from monolane.jobs import Chunk, Job
@@ -62,7 +62,7 @@ def open_kernel(source, machine, *, max_model_len=None, ranks=1, drafter=None, *
     elif drafter:
         draft = drafter if isinstance(drafter, DraftCheckpoint) else DraftCheckpoint.open(drafter)
         model, tensors = with_draft_model(model, checkpoint, draft), WithDraftTensors(tensors, draft.tensors)
-    backend = KernelBackend(runner, model, tensors, checkpoint.stored_dtype, options)
+    backend = KernelBackend(runner, model, tensors, yardstick_dtype(torch.float32, checkpoint.stored_dtype), options)
     poison(backend)
     return backend
 
