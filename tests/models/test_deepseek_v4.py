@@ -11,10 +11,12 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from monolane import LLM, SamplingParams
+from monolane.backends import BackendOptions, refuse_before_download
 from monolane.blocks import CompressedAttention, Experts, entry_lists, indexer
 from monolane.check import deepseek_v4, reference
 from monolane.check.compare import Reference
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.hub import Snapshot
 from monolane.cli import app
 from monolane.errors import MonolaneError
 from monolane.fused.products import Gate
@@ -188,6 +190,15 @@ def test_a_folder_with_transformers_names_is_refused(tmp_path):
     save_file(tensors, tmp_path / FILE)
     with pytest.raises(MonolaneError, match="these tensors have transformers' names"):
         describe(Checkpoint.open(tmp_path))
+
+
+def test_on_the_hub_they_are_refused_before_the_download(tmp_path):
+    (write_deepseek_v4(tmp_path) / FILE).unlink()
+    index = {"weight_map": {"model.layers.0.attn.wq_a.weight": "model-1.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    checkpoint = replace(Checkpoint.open(tmp_path), _snapshot=Snapshot("some/name", tmp_path))
+    with pytest.raises(MonolaneError, match="these tensors have transformers' names"):
+        refuse_before_download(checkpoint, BackendOptions(backend="torch"))
 
 
 @pytest.mark.slow

@@ -122,6 +122,11 @@ class Checkpoint:
             return None
         return weight_map(self.folder) or list_tensors(self.folder, self._snapshot).names
 
+    @cached_property
+    def names_on_the_hub(self) -> Collection[str]:
+        """Those in a Hub model's index, if it has one. They are known before a download, and with random weights."""
+        return weight_map(self._snapshot.folder) if self._snapshot else ()
+
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
         """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
         if not may_be_quantised(name, shape):
@@ -147,7 +152,7 @@ class Checkpoint:
         """Before a download, the index tells its type. Many configs do not, so their `stated_type` counts last."""
         if self._stored:
             return find_table(self._stored[0], module, rows, columns)
-        names = weight_map(self._snapshot.folder) if self._snapshot else {}
+        names = self.names_on_the_hub
         coding = listed_coding(names, module) if names else configured_coding(self.schemes, stated_type, module)
         return random_table(coding, module, rows, columns)
 

@@ -43,7 +43,7 @@ def deepseek_v4(checkpoint: Checkpoint) -> Model:
     settings.refuse_switches(config, _SWITCHES)
     kinds = settings.layer_kinds(config, (WINDOW_ONLY, INDEXED, COMPRESSED))
     blocks = {kind: attention_of(config, kind) for kind in set(kinds)}
-    if checkpoint.files and any(name.startswith("model.layers.") for name in checkpoint.files.names):
+    if any(name.startswith("model.layers.") for name in checkpoint.names_on_the_hub or checkpoint.listed_names or ()):
         raise MonolaneError(
             "deepseek_v4 loads from DeepSeek's own files, and these tensors have transformers' names (model.layers...)"
         )
