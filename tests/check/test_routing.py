@@ -12,7 +12,7 @@ from monolane.blocks import Experts
 from monolane.blocks.router import Router
 from monolane.check import reference
 from monolane.check.compare import Reference, check
-from monolane.check.routing import Choice, Ranking, Replay, upsets
+from monolane.check.routing import Choice, Ranking, Replay, count_mismatches
 from monolane.checkpoint.folder import Checkpoint
 from monolane.fused.products import Gate
 from monolane.llm.pipeline import Pipeline
@@ -119,7 +119,7 @@ def test_a_tie_is_near_by_the_rounding_that_was_seen(experts, rounding, expected
     exact, rounded = (Replay([torch.tensor([experts])]) for _ in range(2))
     exact(Choice(logits, own))
     rounded(Choice(logits + 5 + torch.tensor([0, 0, 0, rounding]), own))
-    assert upsets(exact, rounded, 1.5) == expected
+    assert count_mismatches(exact, rounded, 1.5) == expected
 
 
 @pytest.mark.parametrize(
@@ -141,4 +141,4 @@ def test_an_indexer_is_held_to_our_entries_and_judges_them(entries, taken, expec
     exact, rounded = (Replay([torch.tensor([[-1, -1], entries])]) for _ in range(2))
     assert exact(Ranking(scores)).tolist() == [[0, -1], taken]
     rounded(Ranking(scores + torch.tensor([0.1, 0, 0, 0, 0])))
-    assert upsets(exact, rounded, 1.5) == expected
+    assert count_mismatches(exact, rounded, 1.5) == expected

@@ -35,7 +35,7 @@ class Compressor:
 
     @property
     def inputs(self) -> Paged:
-        """Kept until no more entries need them. As pages with a window, they serve drafts and the prefix cache."""
+        """The positions still to be pooled. They lie in pages, so a rejected draft or a cache hit needs no undoing."""
         window, values = self.stride * (1 + self.overlaps), self.width * (1 + self.gated)
         return Paged(1, values, window, (f"{self.name} inputs",), gathered=True, drafter=self.drafter)
 

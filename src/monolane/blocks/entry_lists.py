@@ -38,7 +38,7 @@ def _paged(kind: Paged, layer: Tensor, batch: Batch) -> tuple[Tensor, int, Tenso
 
 
 def attend_in_place(queries: Tensor, lists: Sequence[EntryList], sinks: Tensor, eps: float) -> None:
-    """Each query of [token, head, dim] is normalised, attends to its token's entries, and gives way to the result."""
+    """Normalises the queries of [token, head, dim], attends to each token's entries, and writes the result there."""
     if fused.takes(queries):
         fused.entry_lists.attend_in_place(queries, lists, sinks, eps)
         return

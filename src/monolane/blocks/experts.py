@@ -113,7 +113,7 @@ class Experts(Block):
         }
 
     def _apart_spec(self, layout: Layout) -> Fields:
-        """The first SMs have the router's tiles, so the gate and up start from the last."""
+        """The first SMs have the router's tiles, so those of the shared gate and up are dealt from the last SM."""
         gate_up = {**layout.projection("shared_gate_up", self.eps), "backwards": True}
         return {"gate_up": gate_up, "down": layout.projection("shared_down")}
 

@@ -20,8 +20,8 @@ from monolane.memory.kinds import BLOCK_TOKENS, Paged
 from monolane.weights.cuts import Cut, Cuts, Partition
 from monolane.weights.parameters import Parameter, Weights, rms_norm
 
-# A short context has so many splits at most, and the kernel merges those without an exchange. Further ones are opened
-# once each has so many blocks of positions, which then take longer than the exchange does.
+# The kernel merges up to `LEAD_SPLITS` splits of the context without an exchange between SMs. It uses more splits only
+# once each of those has `LEAD_BLOCKS` blocks of positions, since reading them then takes longer than the exchange.
 LEAD_SPLITS = 16
 LEAD_BLOCKS = 6
 

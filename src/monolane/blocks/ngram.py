@@ -35,7 +35,7 @@ class NgramEmbedding(Block):
     multipliers: tuple[int, ...]  # for each token of the longest n-gram, the newest first
     ends: tuple[int, ...]  # of each hash's rows, which follow those of the hash before
     rows: int  # of the table in each shard
-    end_token: int  # no n-gram reaches back over one, and it stands for what came before
+    end_token: int  # in a hash, this token replaces all that came before its last occurrence, or before the start
     coding: Literal["fp8", "nvfp4"] | None = None  # the table is held as it was stored
     factor: float = 1.0  # on every value of such a table
 
@@ -116,7 +116,8 @@ class NgramEmbedding(Block):
 class NgramMixer(Replicated):
     """The embedding gives one value and, for each stream, a key.
 
-    A stream gets as much of the value as it agrees with its key, and a convolution over what it got before.
+    The dot product of a stream with its key gates the value. The stream adds that gated value, and a dilated causal
+    convolution over the gated values of the last positions.
     """
 
     header = "blocks/ngram_mixer.cuh"
@@ -136,7 +137,7 @@ class NgramMixer(Replicated):
         }
 
     def memory(self) -> Paged:
-        """The convolution's inputs. As pages with a window, they serve drafts and the prefix cache."""
+        """The convolution's inputs. They lie in pages, so a rejected draft or a cache hit needs no undoing."""
         return Paged(1, STREAMS * self.hidden, (self.taps - 1) * self.dilation + 1, ("n-gram inputs",), gathered=True)
 
     def phases(self, position: int) -> list[Phase]:

@@ -92,7 +92,7 @@ class Router:
         return scores.argsort(dim=1, descending=True, stable=True)[:, : self.chosen]
 
     def _folded(self, experts: Tensor) -> Tensor:
-        """Each rank has its own range of the stored experts, so a token never reads one twice."""
+        """A token's first choice, its second and so on each map to their own stored experts, so none is read twice."""
         if self.stored == self.count:
             return experts
         each = self.stored // self.chosen

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monolane.check.reference import reference_logits
-from monolane.check.routing import Replay, upsets
+from monolane.check.routing import Replay, count_mismatches
 from monolane.checkpoint.folder import Checkpoint
 from monolane.engine import Engine
 from monolane.engine.request import Request, Update
@@ -65,7 +65,7 @@ class Reference:
             return cls(run(torch.float32, device), run(dtype, device))
         exact, rounded = Replay(routes.of_choosers()), Replay(routes.of_choosers())
         logits = run(torch.float32, device, exact), run(dtype, device, rounded)
-        return cls(*logits, *upsets(exact, rounded, MAX_ERROR_RATIO))
+        return cls(*logits, *count_mismatches(exact, rounded, MAX_ERROR_RATIO))
 
     def compare(self, logits: Tensor) -> Comparison:
         logits = logits.to(self.exact.device)

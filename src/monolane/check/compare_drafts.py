@@ -11,7 +11,7 @@ from torch import Tensor
 from monolane.check.compare import MAX_ERROR_RATIO, Comparison, Reference, dictate, yardstick_dtype
 from monolane.check.drafts import Drafted, Round, block_drafts, mtp_drafts
 from monolane.check.reference import reference_states
-from monolane.check.routing import DraftReplay, Replay, upsets
+from monolane.check.routing import DraftReplay, Replay, count_mismatches
 from monolane.check.stream_drafts import dspark_drafts, streams_mtp_drafts
 from monolane.checkpoint.drafter import DraftCheckpoint
 from monolane.checkpoint.folder import Checkpoint
@@ -126,7 +126,9 @@ def _compare(
     rounded, rounded_routes = oracle(yardstick_dtype(backend.dtype, checkpoint.stored_dtype))
     logits = recording.logits[:, ids]
     picked = ids == torch.tensor([token for each in rounds for token in each.drafts], device=ids.device)[:, None]
-    reference = Reference(exact.logits, rounded.logits, *upsets(exact_routes, rounded_routes, MAX_ERROR_RATIO))
+    reference = Reference(
+        exact.logits, rounded.logits, *count_mismatches(exact_routes, rounded_routes, MAX_ERROR_RATIO)
+    )
     return DraftComparison(
         **vars(reference.compare(logits)),
         drafts=len(logits),

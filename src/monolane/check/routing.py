@@ -128,7 +128,7 @@ def _tensors_of(choice: Choice | Ranking | _Selection) -> dict[str, Any]:
     return {name: value for name, value in vars(choice).items() if isinstance(value, Tensor)}
 
 
-def upsets(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:
+def count_mismatches(exact: Replay, rounded: Replay, allowance: float) -> tuple[int, int]:
     """How often a token's experts or entries in a layer were not FP32's: by a near-tie, and by more.
 
     A near-tie is within `allowance` times the most that 16-bit rounding moved any margin between that layer's experts,

@@ -72,7 +72,7 @@ def has_text_part(config: PreTrainedConfig) -> bool:
 
 
 def text_config(whole: PreTrainedConfig, settings: Mapping[str, Any]) -> PreTrainedConfig:
-    """The head belongs to the whole model, so the outer word on tying counts, if there is one."""
+    """The head belongs to the whole model, so the outer `tie_word_embeddings` counts, if there is one."""
     text: PreTrainedConfig = whole.text_config
     text.architectures, text.dtype = whole.architectures, text.dtype or whole.dtype
     text.tie_word_embeddings = settings.get("tie_word_embeddings", text.tie_word_embeddings)

@@ -87,7 +87,7 @@ def _v4_router(config: PreTrainedConfig, router: Router) -> Router:
 
 
 def _check_table(checkpoint: Checkpoint, name: str, router: Router) -> None:
-    """The GPU's kernels take it on trust."""
+    """The kernels use its entries as indices, and check no bounds."""
     if checkpoint.files is None:
         return
     for slab in checkpoint.files.slabs(name, (checkpoint.config.vocab_size, router.chosen), torch.device("cpu")):

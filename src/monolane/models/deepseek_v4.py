@@ -20,9 +20,9 @@ from monolane.models.rope import max_positions, named_rope_of
 
 WINDOW_ONLY, INDEXED, COMPRESSED = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _MAX_DIM = 512  # the kernel holds a head's sums in registers
-_INDEX_DIMS = (16, 32, 64, 128)  # it gives a head of the indexer to a team of lanes within a warp
+_INDEX_DIMS = (16, 32, 64, 128)  # the kernel gives a head of the indexer to some lanes of one warp
 _STRIDES = tuple(2**power for power in range(1, 9))
-_MOST_CHOSEN = 1024  # and each thread a few candidates of the selection
+_MOST_CHOSEN = 1024  # each of the kernel's threads holds a few candidates of the top-k
 _SWITCHES = settings.FOREIGN_SWITCHES | {"attention_bias": (False,), "num_key_value_heads": (1,), "hc_mult": (STREAMS,)}
 _MODULES = {
     "norm": "attn_norm",

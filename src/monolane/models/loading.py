@@ -103,7 +103,7 @@ def _fill_offloadable(
     source: TensorSource,
     device: torch.device,
 ) -> None:
-    """Its rows keep their order, and are too many to list."""
+    """As `_fill`, for a table whose rows keep their order. It has too many for a tensor of their places."""
     (places,), cut = stored.places, stage.cuts.get(role)
     for shard, target in targets.items():
         assert isinstance(target, Tensor)

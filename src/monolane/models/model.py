@@ -116,7 +116,7 @@ class Drafter:
     stages: tuple[Stage, ...]  # an embedding, an input block, the layers' blocks, a head
     taps: tuple[int, ...]  # it reads the model's residual as these stages leave it
     tapped: Tapped = "input"
-    context_stages: int = 2  # to remember, so many of the first run. The others' keys and values are of their result
+    context_stages: int = 2  # the first so many make the context, from which the others make their keys and values
     # Without a mask token, it makes one draft after another, each from the last. With one, it makes all at once, from
     # a block of rows: the newest token, and then masks.
     mask_token: int | None = None
@@ -202,7 +202,9 @@ class Model:
 
     def bytes_per_token(self, dtype: torch.dtype, position: int) -> int:
         """What the token at this position must move: the weights that it uses, the cache, and the state both ways."""
-        unread = sum(stage.read_bytes(role, dtype) for stage in self._sparing for role in stage.block.unread(position))
+        unread = sum(
+            stage.read_bytes(role, dtype) for stage in self._with_unread for role in stage.block.unread(position)
+        )
         return self._weight_bytes_read[dtype.itemsize] - unread + self.memory_bytes_moved(dtype, position)
 
     def memory_bytes_moved(self, dtype: torch.dtype, position: int) -> int:
@@ -225,8 +227,8 @@ class Model:
         return {dtype.itemsize: sum(size for _, size in self.weight_phases(dtype)) for dtype in dtypes}
 
     @cached_property
-    def _sparing(self) -> list[Stage]:
-        """Those that go without some of their weights while the context is short."""
+    def _with_unread(self) -> list[Stage]:
+        """The stages that leave some of their weights unread while the context is short."""
         return [stage for stage in self.stages if stage.block.unread(0)]
 
     @cached_property

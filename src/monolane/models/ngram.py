@@ -50,7 +50,7 @@ def stored_table(checkpoint: Checkpoint, module: str, rows: int, columns: int) -
 def _hash_constants(checkpoint: Checkpoint, module: str, number: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """The multipliers, the end of each hash's rows, and the rows of the table with its padding.
 
-    They follow from the config. As in transformers, what the files have counts before that.
+    They follow from the config. As in transformers, values that the files store take precedence.
     """
     config = checkpoint.config
     hashes = (config.ngram_size - 1) * config.heads_per_ngram

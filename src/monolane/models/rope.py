@@ -38,7 +38,7 @@ def partial_rope_of(config: PreTrainedConfig, head_dim: int) -> tuple[Rope, int]
 
 
 def named_rope_of(config: PreTrainedConfig, name: str, head_dim: int) -> Rope:
-    """Of a config that has several, each for some share of a head. It has no frequencies for the rest."""
+    """One of a config's several RoPEs. It has frequencies only for the dimensions that it turns."""
     config = copy.deepcopy(config)
     config.rope_parameters = config.rope_parameters[name]
     rope, turned = partial_rope_of(config, head_dim)
