@@ -12,6 +12,7 @@ from monolane.blocks.rope import rotate_tail
 from monolane.weights.parameters import Parameter, Weights, rms_norm
 
 NONE = -1  # in place of an entry, where a query sees fewer than would be chosen
+MAX_CHOSEN = 1024  # each of the kernel's threads holds a few candidates of the top-k
 _PRODUCTS = 1 << 25  # of queries' heads with keys, that PyTorch holds at a time
 _SLICE_FAN = 8  # each level of the kernel's selection leaves one candidate in so many
 

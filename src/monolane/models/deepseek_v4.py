@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from monolane.blocks import CompressedAttention
 from monolane.blocks.compressor import Compressor
 from monolane.blocks.connections import STREAMS, HyperConnection
-from monolane.blocks.indexer import Indexer
+from monolane.blocks.indexer import MAX_CHOSEN, Indexer
 from monolane.blocks.rope import Rope
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
@@ -22,7 +22,6 @@ WINDOW_ONLY, INDEXED, COMPRESSED = "sliding_attention", "compressed_sparse_atten
 _MAX_DIM = 512  # the kernel holds a head's sums in registers
 _INDEX_DIMS = (16, 32, 64, 128)  # the kernel gives a head of the indexer to some lanes of one warp
 _STRIDES = tuple(2**power for power in range(1, 9))
-_MOST_CHOSEN = 1024  # each of the kernel's threads holds a few candidates of the top-k
 _SWITCHES = settings.FOREIGN_SWITCHES | {"attention_bias": (False,), "num_key_value_heads": (1,), "hc_mult": (STREAMS,)}
 _MODULES = {
     "norm": "attn_norm",
@@ -112,7 +111,7 @@ def _indexer_of(config: PreTrainedConfig, pooling: Compressor) -> Indexer:
     if dim not in _INDEX_DIMS or dim < turned:
         raise MonolaneError(f"index_head_dim must be one of {_INDEX_DIMS}, and at least qk_rope_head_dim, not {dim}")
     heads = settings.count(config, "index_n_heads", 4, most=config.hidden_size // 2)
-    chosen = settings.count(config, "index_topk", most=_MOST_CHOSEN)
+    chosen = settings.count(config, "index_topk", most=MAX_CHOSEN)
     keys = replace(pooling, name="keys", dim=dim, gathered=False)
     return Indexer(keys, heads, chosen, max_positions(config), weighted=True)
 

@@ -11,7 +11,7 @@ from monolane.blocks.connections import STREAMS, GatedConnection
 from monolane.blocks.deltanet import DeltaNet
 from monolane.blocks.draft_attention import DraftIndexedAttention
 from monolane.blocks.indexed_attention import MAX_BUDGET, IndexedAttention
-from monolane.blocks.indexer import Indexer
+from monolane.blocks.indexer import MAX_CHOSEN, Indexer
 from monolane.blocks.rope import Rope
 from monolane.checkpoint.folder import Checkpoint
 from monolane.errors import MonolaneError
@@ -114,7 +114,7 @@ def _indexer_of(config: PreTrainedConfig) -> Indexer:
     heads = settings.count(config, "indexer_n_heads", most=settings.MAX_HEADS)
     dim, stride = settings.count(config, "indexer_head_dim"), settings.count(config, "indexer_compress_ratio")
     settings.refuse_switches(config, {"indexer_head_dim": _INDEX_DIMS, "indexer_compress_ratio": _STRIDES})
-    budget = settings.count(config, "indexer_budget", stride, MAX_BUDGET)
+    budget = settings.count(config, "indexer_budget", stride, min(MAX_BUDGET, stride * MAX_CHOSEN))
     rope, turned = partial_rope_of(config, settings.head_dim(config))
     if turned % 4:
         raise MonolaneError(f"the indexer needs RoPE over a multiple of 4 dimensions, not {turned}")
