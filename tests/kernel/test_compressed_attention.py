@@ -34,6 +34,7 @@ pytestmark = pytest.mark.slow
 # The config's changes, the ranks, and the simulator's SMs.
 CASES = {
     "published_formats_on_eight_ranks": ({"packed": True, "o_groups": 8}, 8, 16),
+    "one_layer_on_four_ranks": ({"num_hidden_layers": 1, "compress_ratios": [4], "o_groups": 4}, 4, 8),
     "real_entries_in_fp16_on_two_ranks": (
         {"torch_dtype": "float16", "head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
         | {"num_hidden_layers": 1, "compress_ratios": [4], "num_attention_heads": 4},

@@ -38,6 +38,7 @@ ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 1}
 # How to write the checkpoint, the ranks, and the simulator's SMs.
 CASES = {
     "kimi_on_eight_ranks": (lambda at: write_kimi_k25(at, num_attention_heads=8), 8, 16),
+    "one_layer_on_four_ranks": (lambda at: write_checkpoint(at, "glm4_moe_lite", **ONE_LAYER), 4, 8),
     "real_entries_without_a_query_rank_on_two_ranks": (
         lambda at: write_checkpoint(
             at, "deepseek_v3", q_lora_rank=None, kv_lora_rank=512, qk_rope_head_dim=64, dtype=torch.float16, **ONE_LAYER
