@@ -1,6 +1,7 @@
 """What a format costs in quality: greedy answers to OpenAI's HumanEval, and the perplexity of its own solutions.
 
 python benchmarks/humaneval.py answer MODEL [--quantization KIND] [--kv-cache-dtype fp8] > answers.json
+python benchmarks/humaneval.py baseline MODEL > answers.json    # the same in transformers, with no perplexity
 python benchmarks/humaneval.py score answers.json... > benchmarks/results/quality/humaneval.jsonl
 
 `score` runs code that a model wrote, so it is a step of its own, which needs Linux's `unshare` and no GPU.
@@ -22,12 +23,14 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import torch
+import transformers
 from human_eval.data import read_problems
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from monolane import LLM, SamplingParams
 from monolane.backends.options import BackendOptions, Quantization
-from monolane.bench.conditions import conditions
-from monolane.llm.events import Started
+from monolane.bench.recording import Recorder
+from monolane.llm.events import Started, Stats
 from monolane.llm.pipeline import Pipeline
 from monolane.llm.request import Completion, Turn
 
@@ -37,6 +40,7 @@ _REQUEST = "Complete this Python function. Reply with the whole function in one 
 _ANSWER_TOKENS = 768
 _CONTEXT_TOKENS = 2048
 _CACHE_GB = 2.0  # small enough for several formats to share a card
+_BASELINE_BATCH = 64
 _LIMIT_S = 10
 _LIMIT_BYTES = 2 << 30
 # No network, and every process that the program starts ends with it.
@@ -52,19 +56,43 @@ def answer(
     started_s = time.perf_counter()
     with LLM(model, **options) as llm:
         load_s = time.perf_counter() - started_s
-        chats = [[{"role": "user", "content": _REQUEST.format(problem["prompt"])}] for problem in problems]
-        outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS))
+        params = SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS)
+        outputs = [llm.chat(_chat(problem), params) for problem in problems]  # one at a time, to time one request
     with closing(Pipeline.open(model, BackendOptions(**options), prefix_cache=False)) as pipeline:
         logprobs = [each for problem in problems for each in _solution_logprobs(pipeline, problem)]
     return {
         "model": model,
         "quantization": quantization,
         "kv_cache_dtype": kv_cache_dtype,
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
         "load_s": round(load_s, 1),
+        "decode_tokens_per_s": round(_speed([output.stats for output in outputs]), 1),
         "perplexity": round(math.exp(-fmean(logprobs)), 4),
         "answers": {problem["task_id"]: output.text for problem, output in zip(problems, outputs, strict=True)},
     }
+
+
+def baseline(model: str, problems: list[Problem]) -> dict[str, Any]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(model, padding_side="left")
+    network: Any = AutoModelForCausalLM.from_pretrained(model)
+    network.to("cuda" if torch.cuda.is_available() else "cpu")
+    texts: list[str] = []
+    for first in range(0, len(problems), _BASELINE_BATCH):
+        chats = [_chat(problem) for problem in problems[first : first + _BASELINE_BATCH]]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        ids = network.generate(**prompts.to(network.device), do_sample=False, max_new_tokens=_ANSWER_TOKENS)
+        texts += tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+    answers = {problem["task_id"]: text for problem, text in zip(problems, texts, strict=True)}
+    return {"model": model, "transformers": transformers.__version__, "answers": answers}
+
+
+def _chat(problem: Problem) -> list[dict[str, str]]:
+    return [{"role": "user", "content": _REQUEST.format(problem["prompt"])}]
+
+
+def _speed(stats: list[Stats]) -> float:
+    """Of all the answers' tokens but their first, with the default drafts."""
+    timed = [(each.generated_tokens - 1, each.decode_tokens_per_s) for each in stats if each.decode_tokens_per_s]
+    return sum(tokens for tokens, _ in timed) / sum(tokens / speed for tokens, speed in timed) if timed else 0.0
 
 
 def _solution_logprobs(pipeline: Pipeline, problem: Problem) -> list[float]:
@@ -108,21 +136,23 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     steps = parser.add_subparsers(dest="step", required=True)
     answering = steps.add_parser("answer")
-    answering.add_argument("model")
     answering.add_argument("--quantization", choices=get_args(Quantization))
     answering.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
-    answering.add_argument("--problems", type=int, help="only the first so many")
-    answering.add_argument("--commit", help="to record, where the tree is no git checkout")
+    for step in (answering, steps.add_parser("baseline")):
+        step.add_argument("model")
+        step.add_argument("--problems", type=int, help="only the first so many")
+        step.add_argument("--commit", help="to record, where the tree is no git checkout")
     steps.add_parser("score").add_argument("answers", nargs="+", type=Path)
     given, problems = parser.parse_args(arguments), read_problems()
-    if given.step == "answer":
-        record = answer(
-            given.model, given.quantization, list(problems.values())[: given.problems], given.kv_cache_dtype
-        )
-        print(json.dumps(record | conditions(Path(__file__).parent, given.commit)))
+    if given.step == "score":
+        for path in given.answers:
+            print(json.dumps(score(json.loads(path.read_bytes()), problems)), flush=True)
         return
-    for path in given.answers:
-        print(json.dumps(score(json.loads(path.read_bytes()), problems)), flush=True)
+    asked, recorder = list(problems.values())[: given.problems], Recorder(None, Path(__file__).parent, given.commit)
+    if given.step == "baseline":
+        recorder.add(baseline(given.model, asked))
+    else:
+        recorder.add(answer(given.model, given.quantization, asked, given.kv_cache_dtype))
 
 
 if __name__ == "__main__":

@@ -37,9 +37,12 @@ def test_answers_become_a_record(smollm2, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(humaneval, "_CACHE_GB", 0.2)
     humaneval.main(["answer", str(smollm2), "--problems", "3"])
     answered = json.loads(capsys.readouterr().out)
+    humaneval.main(["baseline", str(smollm2), "--problems", "3"])
+    assert json.loads(capsys.readouterr().out)["answers"] == answered["answers"]
     answered["answers"]["HumanEval/2"] = RIGHT
     (tmp_path / "answers.json").write_text(json.dumps(answered))
     humaneval.main(["score", str(tmp_path / "answers.json")])
     record = json.loads(capsys.readouterr().out)
     assert (record["problems"], record["passed_ids"]) == (3, [2])
     assert 1 < record["perplexity"] < 10
+    assert record["decode_tokens_per_s"] > 0
