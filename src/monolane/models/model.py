@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from monolane.blocks import Block, Head
-from monolane.blocks.block import Phase
+from monolane.blocks.block import Parameter, Phase
 from monolane.blocks.residual import ShardSum, Tapped
 from monolane.blocks.rope import Rope
 from monolane.memory.kinds import Memory, Paged
@@ -60,16 +60,21 @@ class Stage:
     shard_sum: ShardSum = field(default_factory=ShardSum)
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # of the parameters that the shards divide among them
 
+    @cached_property
+    def _parameters(self) -> Mapping[str, Parameter]:
+        """Kept, since a block builds them anew each time, and every launch asks for their sizes."""
+        return self.block.parameters()
+
     @property
     def has_packed_output(self) -> bool:
         """Whether the matrix that writes to the residual is quantised."""
-        return any(self.block.parameters()[role].tiling == "residual" for role in self.formats)
+        return any(self._parameters[role].tiling == "residual" for role in self.formats)
 
     def stored(self, role: str) -> tuple[Stored, ...]:
         """The checkpoint's tensors behind a parameter. They, and their places, are those of the whole model."""
         if role in self.layouts:
             return self.layouts[role]
-        parameter = self.block.parameters()[role]
+        parameter = self._parameters[role]
         return tuple(
             Stored(self.names[part], parameter.shape_of(part), (span,), stacked=parameter.read[1])
             for part, span in parameter.spans.items()
@@ -88,23 +93,23 @@ class Stage:
         return tuple(names), self.formats.get(role)
 
     def row_bytes(self, role: str, dtype: torch.dtype) -> int:
-        parameter = self.block.parameters()[role]
+        parameter = self._parameters[role]
         columns, dtype = parameter.columns or 1, parameter.dtype or dtype
         return self.formats[role].row_bytes(columns) if role in self.formats else columns * dtype.itemsize
 
     def read_bytes(self, role: str, dtype: torch.dtype) -> int:
         """By one token: one row of the embedding, and of experts the chosen."""
-        return self.block.parameters()[role].rows_read * self.row_bytes(role, dtype)
+        return self._parameters[role].rows_read * self.row_bytes(role, dtype)
 
     def phases(self, position: int) -> list[Phase]:
         """The block's, with every parameter in one of them."""
         first, *others = phases = self.block.phases(position)
-        unnamed = [role for role in self.block.parameters() if not any(role in phase.reads for phase in phases)]
+        unnamed = [role for role in self._parameters if not any(role in phase.reads for phase in phases)]
         return [replace(first, reads=(*first.reads, *unnamed)), *others]
 
     def parameter_bytes(self, dtype: torch.dtype) -> dict[Identity, int]:
         """Of those that are not offloadable."""
-        parameters = ((role, each) for role, each in self.block.parameters().items() if not each.offloadable)
+        parameters = ((role, each) for role, each in self._parameters.items() if not each.offloadable)
         return {self.identity(role): parameter.rows * self.row_bytes(role, dtype) for role, parameter in parameters}
 
 
