@@ -15,7 +15,7 @@ run: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow and not more_builds"
 
-# What starts a browser, a cluster or several processes, or waits for a time limit.
+# What starts a browser, a cluster or several processes, waits for a time limit, or simulates a rarer kernel.
 test-slow: $(READY)
 	$(PYTEST) -m slow
 

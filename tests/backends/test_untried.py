@@ -146,6 +146,7 @@ def on_two_ranks(folder, tampers):
         return list(threads.map(rank, range(2)))
 
 
+@pytest.mark.slow
 def test_ranks_with_experts_and_state_pass_or_refuse_together(hybrid):
     assert on_two_ranks(hybrid, [(), ()]) == ["compiled and simulated, not yet run on hardware"] * 2
 

@@ -78,6 +78,7 @@ def test_mixed_requests_on_small_pools_all_end_right_and_leak_no_page(seed, shar
     assert engine.status().pages_in_use == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", *BACKENDS])
 @pytest.mark.parametrize(("family", "settings"), [("gpt_oss", {}), ("mistral", {"sliding_window": 20})])
 def test_a_turn_that_resumes_among_freed_pages_has_the_logprobs_of_transformers(tmp_path, backend, family, settings):

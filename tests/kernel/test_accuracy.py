@@ -74,6 +74,7 @@ def test_each_family_is_within_the_bound_at_32k(family, tmp_path):
     assert comparison.passed, comparison
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("shape", ODD_SHAPES)
 def test_odd_shapes_are_within_the_bound(shape, machine, tmp_path):

@@ -53,6 +53,7 @@ def test_the_logits_are_within_the_bound(context, checkpoint, backend):
     assert_within_the_bound(checkpoint, backend, context, positions, slots=SLOTS)
 
 
+@pytest.mark.slow
 def test_a_shared_expert_at_16_bits_beside_int4_ones_is_within_the_bound(machine, tmp_path):
     checkpoint = Checkpoint.open(write_quantized(tmp_path, "awq-32", "qwen3_next", skip=("lm_head", "shared_expert.")))
     assert_within_the_bound(checkpoint, open_kernel(checkpoint, machine), 20, 16, slots=SLOTS)
@@ -67,6 +68,7 @@ def test_a_sigmoid_on_the_output_is_within_the_bound(machine, tmp_path, monkeypa
     assert_within_the_bound(checkpoint, open_kernel(checkpoint, machine), 20, 16, slots=SLOTS)
 
 
+@pytest.mark.slow
 def test_a_loop_of_mixed_layers_is_within_the_bound(machine, tmp_path):
     """Published hybrids repeat three DeltaNets and an attention, which the kernel runs as one block."""
     layers = {"num_hidden_layers": 8, "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}

@@ -12,11 +12,11 @@ from tests.support.quantized import PLAIN, write_quantized
 
 # The widths give groups of 128, 64 and 32, a row that needs padding, ragged chunks, and more than one window.
 SIZES = {"hidden_size": 192, "intermediate_size": 4240, "num_attention_heads": 2, "head_dim": 64}
-CASES = [(kind, dtype) for dtype in (torch.bfloat16, torch.float16) for kind in ("fp8", "int4", "nvfp4")]
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize(("kind", "dtype"), CASES)
+@pytest.mark.parametrize("kind", ["fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
 def test_narrow_and_wide_passes_are_within_the_bound_and_agree(kind, dtype, machine, tmp_path):
     folder = write_checkpoint(tmp_path, dtype=dtype, num_hidden_layers=1, tie_word_embeddings=True, **SIZES)
     checkpoint = Checkpoint.open(folder).quantized(kind)
@@ -33,7 +33,7 @@ def test_narrow_and_wide_passes_are_within_the_bound_and_agree(kind, dtype, mach
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("kind", ["int4", pytest.param("nvfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
 def test_a_residual_in_a_long_window_is_within_the_bound_in_passes_of_both_widths(kind, machine, tmp_path):
     """An SM has many tiles of the head, so it holds all 5,120 inputs at once."""
     sizes = {"hidden_size": 5120, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
@@ -81,6 +81,7 @@ def test_fp16_has_the_range_of_a_norm_that_divides_first(change, machine, tmp_pa
     assert torch.equal(forced(backend, tokens, pages, 30, speculate=True), narrow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_mix_of_formats_is_within_the_bound_on_two_ranks_in_passes_of_both_widths(dtype, machine, tmp_path):
@@ -97,17 +98,10 @@ def test_a_mix_of_formats_is_within_the_bound_on_two_ranks_in_passes_of_both_wid
     assert torch.equal(forced(backend, tokens, pages, 30, speculate=True), narrow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(
-    "variant",
-    [
-        "block-fp8-128",
-        "w4a16-zeros-32",
-        "awq-128",
-        "gptq-int8-zeros-64",
-        "ct-mxfp4",
-        pytest.param("w4a16-32", marks=pytest.mark.slow),
-    ],
+    "variant", ["block-fp8-128", "w4a16-zeros-32", "awq-128", "gptq-int8-zeros-64", "ct-mxfp4", "w4a16-32"]
 )
 def test_published_formats_are_within_the_bound(variant, machine, tmp_path):
     """Their head is plain, and their groups need not divide a row."""

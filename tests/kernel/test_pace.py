@@ -79,6 +79,7 @@ def test_an_answer_whose_pace_stays_right_is_one_launch():
         assert len(list(launches_of(plan, tokens))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_answer_goes_on_with_the_same_tokens_when_its_pace_runs_out(tmp_path, monkeypatch, backend):
     params = SamplingParams(temperature=1, seed=3, max_tokens=300, ignore_eos=True)

@@ -74,6 +74,11 @@ CASES = {
         lambda at: write_laneformer(at, pre_norm_lane_agg=True, use_early_comm=True, **FOUR_LANES),
     ),
 }
+QUICK = {
+    "two_ranks_with_recurrent_state",
+    "eight_ranks_with_a_ragged_tied_table",
+    "eight_lanes_that_score_their_own_tokens",
+}
 
 
 @pytest.fixture(scope="module", params=MACHINES)
@@ -81,7 +86,9 @@ def machine(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def case(request):
     return CASES[request.param]
 
@@ -127,6 +134,7 @@ def test_a_mask_reaches_the_last_shard(backend):
     assert [token.id for token in made] == [allowed]
 
 
+@pytest.mark.slow
 def test_a_profile_shows_the_waits_that_are_not_delayed(tmp_path):
     """The simulator stalls shards for whole layers, so the others spend much of their time waiting for them."""
     settings = FOUR_LANES | {"pre_norm_lane_agg": True, "use_early_comm": True, "broadcast_delay": 2}

@@ -31,6 +31,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.drafters import add_mtp, write_drafter
 from tests.support.kernel import BACKENDS, open_machine
 
+pytestmark = pytest.mark.slow
+
 VOCAB = 320
 PROMPT = random.Random(0).choices(range(VOCAB), k=20)
 
@@ -133,7 +135,6 @@ def test_speculation_is_switched_on_both_ranks(two):
     assert plain.stats.accepted_tokens == 0 < drafted.stats.accepted_tokens
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mtp", "dflash2"])
 def test_both_ranks_draft_together(kind, machine, tmp_path, monkeypatch):
     monkeypatch.setattr("monolane.backends.devices_for", lambda ranks, first: [first] * ranks)

@@ -22,6 +22,8 @@ from tests.support.checkpoints import write_checkpoint
 
 needs_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the torch backend needs two GPUs, or none")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -22,7 +22,10 @@ from tests.ranks.rig import PATIENCE_S, exactly, follower_of, reaped, shared, so
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.scripted import write_tokenizer
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the torch backend would need two GPUs, or none")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the torch backend would need two GPUs, or none"),
+]
 
 
 @pytest.fixture(scope="module")
