@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from monolane.blocks import Block, Head
-from monolane.blocks.block import Parameter, Phase
+from monolane.blocks.block import Phase
 from monolane.blocks.residual import ShardSum, Tapped
 from monolane.blocks.rope import Rope
 from monolane.memory.kinds import Memory, Paged
@@ -17,6 +17,7 @@ from monolane.memory.sizes import CacheSizes
 from monolane.models.lanes import Lanes
 from monolane.weights.cuts import Cut
 from monolane.weights.formats import Format
+from monolane.weights.parameters import Parameter
 
 Identity = tuple[tuple[str, ...], Format | None]
 """A parameter's tensors and its format. Parameters with the same share their memory, as a tied table does."""
