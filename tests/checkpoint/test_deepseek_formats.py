@@ -63,7 +63,7 @@ def stage_of(checkpoint, hashed=True):
 
 
 def read(checkpoint, stage):
-    stored = [each for role in stage.block.parameters() for each in stage.stored(role)]
+    stored = [each for role in stage.parameters for each in stage.stored(role)]
     slabs = {each.name: checkpoint.tensors.slabs(each.name, each.shape, torch.device("cpu")) for each in stored}
     return {name: torch.cat([weights_of(slab) for slab in own]) for name, own in slabs.items()}
 

@@ -24,7 +24,7 @@ def found(checkpoint):
 def test_a_checkpoints_own_draft_layers_are_found_and_all_used(tmp_path, name, kind):
     checkpoint = Checkpoint.open(write_with_streams(tmp_path, name, packed=True))
     drafter = found(checkpoint)
-    used = {name for stage in drafter.stages for role in stage.block.parameters() for name in stage.tensors(role)}
+    used = {name for stage in drafter.stages for role in stage.parameters for name in stage.tensors(role)}
     unused = {name for name in checkpoint.files.names - used if name.startswith("mtp.")}
     assert (drafter.kind, unused) == (kind, {"mtp.2.confidence_head.proj.weight"} if kind == "dspark" else set())
 

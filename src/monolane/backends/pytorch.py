@@ -70,7 +70,7 @@ class TorchBackend(Backend):
         parameters = {
             stage.identity(role): parameter
             for stage in model.stages
-            for role, parameter in stage.block.parameters().items()
+            for role, parameter in stage.parameters.items()
             if not parameter.offloadable
         }
         return sum(

@@ -43,7 +43,7 @@ def precision(pipeline: "Pipeline", stages: Sequence["Stage"] = ()) -> str:
     formats = (
         stage.formats.get(role)
         for stage in (stages or pipeline.model.stages)[1:]  # a pass reads but one row of the embedding
-        for role, parameter in stage.block.parameters().items()
+        for role, parameter in stage.parameters.items()
         if parameter.columns is not None
     )
     return "+".join(dict.fromkeys(f"{each.kind}-g{each.group}" if each else plain for each in formats))

@@ -51,7 +51,7 @@ class Described:
     @cached_property
     def weight_bytes_per_token(self) -> int:
         """The rows that `Model.bytes_per_token` counts, each at its size on disk."""
-        parameters = ((stage, *each) for stage in self.model.stages for each in stage.block.parameters().items())
+        parameters = ((stage, *each) for stage in self.model.stages for each in stage.parameters.items())
         return round(sum(each.rows_read * self._stored_row_bytes(stage, role) for stage, role, each in parameters))
 
     def bytes_per_token(self, position: int) -> int:
@@ -98,7 +98,7 @@ class Described:
 
     def _stored_row_bytes(self, stage: Stage, role: str) -> float:
         """The mean over the parameter's tensors, which may differ in format."""
-        schemes, columns, tensors = self.schemes, stage.block.parameters()[role].columns, stage.stored(role)
+        schemes, columns, tensors = self.schemes, stage.parameters[role].columns, stage.stored(role)
         if schemes is None or columns is None:  # plain, or quantised by us and so stored nowhere else
             return stage.row_bytes(role, tensors[0].dtype or self.stored_dtype)
 
@@ -115,5 +115,5 @@ def _sized(stage: Stage, phase: Phase, position: int) -> SizedPhase:
         sizes[stage.formats[role].kind if role in stage.formats else "plain"] += stage.read_bytes(role, _DTYPE)
     if memory := stage.block.memory():
         sizes["plain"] += phase.memory_values * memory.stored_as(_DTYPE).itemsize
-    columns = phase.parts * (stage.block.parameters()[phase.reads[0]].columns or 1) if phase.reads else 1
+    columns = phase.parts * (stage.parameters[phase.reads[0]].columns or 1) if phase.reads else 1
     return SizedPhase(+sizes, routed=phase.routed, recurrent=phase.recurrent, windows=-(-columns // WINDOW_COLUMNS))

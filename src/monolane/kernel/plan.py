@@ -60,7 +60,7 @@ class Plan:
         offloadable, end = self.model.offloadable_places(self.dtype)[0], 0
         for stage in self.model.all_stages:
             start, placements = end, {}
-            for role, parameter in stage.block.parameters().items():
+            for role, parameter in stage.parameters.items():
                 if parameter.offloadable:
                     placements[role] = Placement(offloadable[stage.identity(role)], 1)
                     continue
@@ -121,9 +121,7 @@ class Plan:
         if any(format.needs_full_tiles for stage in stages for format in stage.formats.values()):
             return TILE_ROWS
         rows = self.tile_rows(hidden, packed=any(stage.has_packed_output for stage in stages))
-        heights = {
-            each.rows for stage in stages for each in stage.block.parameters().values() if each.tiling == "residual"
-        }
+        heights = {each.rows for stage in stages for each in stage.parameters.values() if each.tiling == "residual"}
         return TILE_ROWS if heights != {hidden} and hidden % rows else rows
 
 

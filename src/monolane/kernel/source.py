@@ -115,7 +115,7 @@ class _Layout:
         return self.planned.placements[role].offset_bytes if role in self.planned.placements else None
 
     def projection(self, role: str, eps: float | None = None) -> Fields:
-        parameter, packed = self.stage.block.parameters()[role], self.stage.formats.get(role)
+        parameter, packed = self.stage.parameters[role], self.stage.formats.get(role)
         return {
             "rows": parameter.rows,
             "columns": parameter.columns,

@@ -46,7 +46,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         model = replace(model, stages=with_fp8_cache(model.stages, scaled=checkpoint.has_cache_scales))
     source = checkpoint.tensors
     for stage in model.stages:
-        for role in stage.block.parameters():
+        for role in stage.parameters:
             for stored in stage.stored(role):
                 source.check(stored.name, stored.shape)
     if checkpoint.files:
@@ -65,7 +65,7 @@ def with_fp8_cache(stages: Iterable[Stage], *, scaled: bool) -> tuple[Stage, ...
 def with_formats(stage: Stage, format_of: Callable[[str, tuple[int, ...]], Format | None]) -> Stage:
     """Tensors that run as one matrix, as q, k and v do, are held in a format that has room for all of theirs."""
     formats, layouts = {}, dict(stage.layouts)
-    for role, parameter in stage.block.parameters().items():
+    for role, parameter in stage.parameters.items():
         if parameter.columns is None or parameter.offloadable:
             continue
         tensors = tuple(replace(each, format=format_of(each.name, each.shape)) for each in stage.stored(role))
@@ -81,7 +81,7 @@ def _refuse_unused(model: Model, stored: set[str]) -> None:
 
     Other modules, such as a vision tower, are. Laneformer's layout is too little known to say that of any tensor.
     """
-    used = {name for stage in model.stages for role in stage.block.parameters() for name in stage.tensors(role)}
+    used = {name for stage in model.stages for role in stage.parameters for name in stage.tensors(role)}
     modules = {name.rpartition(".")[0] for name in used.union(*(stage.names.values() for stage in model.stages))}
     for name in sorted(stored - used):
         if model.lanes or name.rpartition(".")[0] in modules:

@@ -73,7 +73,7 @@ def in_layer(stage: Stage, layer: str) -> Stage:
     """A stage of one of the model's layers, with the tensors of this other layer."""
     layouts = {
         role: tuple(replace(each, name=_LAYER.sub(f"{layer}.", each.name)) for each in stage.stored(role))
-        for role in stage.block.parameters()
+        for role in stage.parameters
     }
     return Stage(stage.block, {}, layouts=layouts)
 

@@ -59,7 +59,7 @@ def with_mtp(model: Model, checkpoint: Checkpoint) -> Model:
     block = replace(head.block, rows=rows, all_rows=rows)
     head = replace(head, block=block, layouts={**head.layouts, "table": model.stages[-1].stored("table")})
     for stage in (*layers, head):
-        for role in stage.block.parameters():
+        for role in stage.parameters:
             for stored in stage.stored(role):
                 checkpoint.tensors.check(stored.name, stored.shape)
     *layers, head = (with_formats(stage, checkpoint.format_of) for stage in (*layers, head))

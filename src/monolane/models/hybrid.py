@@ -159,7 +159,7 @@ def _deltanet_stage(block: DeltaNet, layer: str, by_key_head: bool) -> Stage:
 
 def with_whole_gains(stage: Stage) -> Stage:
     """Every norm but DeltaNet's own is stored as its gain less one."""
-    roles = [role for role in stage.block.parameters() if role.endswith("norm") and role != "out_norm"]
+    roles = [role for role in stage.parameters if role.endswith("norm") and role != "out_norm"]
     whole: dict[str, tuple[Stored, ...]] = {
         role: tuple(replace(stored, offset=1.0) for stored in stage.stored(role)) for role in roles
     }

@@ -40,7 +40,7 @@ def load_weights(
     weights = [[Weights(shard=shard) for _ in model.all_stages] for shard in shards]
     with progress("Loading", len(shards) * (model.weight_bytes(dtype) + model.offloadable_places(dtype)[1])) as advance:
         for index, stage in enumerate(model.all_stages):
-            for role, parameter in stage.block.parameters().items():
+            for role, parameter in stage.parameters.items():
                 identity = stage.identity(role)
                 if identity not in loaded:
                     loaded[identity] = {shard: allocate(shard, identity, parameter) for shard in shards}
@@ -64,7 +64,7 @@ def _fill(
     source: TensorSource,
     device: torch.device,
 ) -> None:
-    parameter, format = stage.block.parameters()[role], stage.formats.get(role)
+    parameter, format = stage.parameters[role], stage.formats.get(role)
     cut = stage.cuts.get(role) or Cut(format=format)
     whole = torch.cat([torch.arange(at.start, at.stop, at.step, device="cpu") for at in stored.places]).to(device)
     remaining = torch.stack([cut.rows_in(shard, device)[whole] if cut.rows else whole for shard in targets])

@@ -62,20 +62,20 @@ class Stage:
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # of the parameters that the shards divide among them
 
     @cached_property
-    def _parameters(self) -> Mapping[str, Parameter]:
-        """Kept, since a block builds them anew each time, and every launch asks for their sizes."""
+    def parameters(self) -> Mapping[str, Parameter]:
+        """The block's, cached: a block builds them anew at each call, and every launch asks for their sizes."""
         return self.block.parameters()
 
     @property
     def has_packed_output(self) -> bool:
         """Whether the matrix that writes to the residual is quantised."""
-        return any(self._parameters[role].tiling == "residual" for role in self.formats)
+        return any(self.parameters[role].tiling == "residual" for role in self.formats)
 
     def stored(self, role: str) -> tuple[Stored, ...]:
         """The checkpoint's tensors behind a parameter. They, and their places, are those of the whole model."""
         if role in self.layouts:
             return self.layouts[role]
-        parameter = self._parameters[role]
+        parameter = self.parameters[role]
         return tuple(
             Stored(self.names[part], parameter.shape_of(part), (span,), stacked=parameter.read[1])
             for part, span in parameter.spans.items()
@@ -94,23 +94,23 @@ class Stage:
         return tuple(names), self.formats.get(role)
 
     def row_bytes(self, role: str, dtype: torch.dtype) -> int:
-        parameter = self._parameters[role]
+        parameter = self.parameters[role]
         columns, dtype = parameter.columns or 1, parameter.dtype or dtype
         return self.formats[role].row_bytes(columns) if role in self.formats else columns * dtype.itemsize
 
     def read_bytes(self, role: str, dtype: torch.dtype) -> int:
         """By one token: one row of the embedding, and of experts the chosen."""
-        return self._parameters[role].rows_read * self.row_bytes(role, dtype)
+        return self.parameters[role].rows_read * self.row_bytes(role, dtype)
 
     def phases(self, position: int) -> list[Phase]:
         """The block's, with every parameter in one of them."""
         first, *others = phases = self.block.phases(position)
-        unnamed = [role for role in self._parameters if not any(role in phase.reads for phase in phases)]
+        unnamed = [role for role in self.parameters if not any(role in phase.reads for phase in phases)]
         return [replace(first, reads=(*first.reads, *unnamed)), *others]
 
     def parameter_bytes(self, dtype: torch.dtype) -> dict[Identity, int]:
         """Of those that are not offloadable."""
-        parameters = ((role, each) for role, each in self._parameters.items() if not each.offloadable)
+        parameters = ((role, each) for role, each in self.parameters.items() if not each.offloadable)
         return {self.identity(role): parameter.rows * self.row_bytes(role, dtype) for role, parameter in parameters}
 
 
@@ -193,7 +193,7 @@ class Model:
         """Where each offloadable parameter starts in the bytes that they share, and how many those are."""
         starts, end = {}, 0
         for stage in self.stages:
-            for role, parameter in stage.block.parameters().items():
+            for role, parameter in stage.parameters.items():
                 if parameter.offloadable:
                     starts[stage.identity(role)] = end
                     end += parameter.rows * parameter.padded_row_bytes(dtype)
