@@ -32,7 +32,7 @@ def round_inputs(pipeline: Pipeline) -> None:
     network = pipeline.engine.backend.network
     for stage, weights in list(zip(network.model.stages, network.weights[0], strict=True))[1:-1]:
         for role in stage.formats:
-            rows = torch.arange(stage.block.parameters()[role].rows, device=network.device)
+            rows = torch.arange(stage.parameters[role].rows, device=network.device)
             weights.matrices[role] = WithRoundedInputs(weights.matrices[role].read(rows))
 
 

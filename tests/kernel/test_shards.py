@@ -74,6 +74,7 @@ CASES = {
         lambda at: write_laneformer(at, pre_norm_lane_agg=True, use_early_comm=True, **FOUR_LANES),
     ),
 }
+# The cases that `make test` runs. The others are left to `make test-slow`.
 QUICK = {
     "two_ranks_with_recurrent_state",
     "eight_ranks_with_a_ragged_tied_table",
