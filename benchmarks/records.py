@@ -1,6 +1,6 @@
 """Runs the table of docs/performance.md on the card at hand, on random weights, and writes its results file.
 
-python benchmarks/records.py [--drafts] [--only TEXT] [--out FILE] [--flags "FLAGS OF monolane bench"]
+python benchmarks/records.py [--drafts] [--only TEXT]... [--out FILE] [--flags "FLAGS OF monolane bench"]
 """
 
 import argparse
@@ -25,7 +25,7 @@ from monolane.cli import app
 HERE = Path(__file__).parent
 LANE = "one lane of Laneformer-2B"
 RUNS = (
-    "Llama-3.2-1B --context 128,2048,8192,32768,131072",
+    "Llama-3.2-1B --context 128,2048,8192,32768,131072 --cached",
     "Llama-3.2-1B --temperature 0.7 --top-p 0.9",
     "Llama-3.2-1B --temperature 0.6 --top-p 0.95 --top-k 20",
     "Llama-3.2-1B --quantization int4",
@@ -36,18 +36,18 @@ RUNS = (
     *(f"{shape} --context 128,8192" for shape in ("Qwen3-0.6B", "Qwen2.5-Coder-1.5B", "Qwen3-1.7B")),
     *(f"{shape} --context 128,2048,8192" for shape in ("Llama-3.1-8B", "Qwen3-8B")),
     *(f"{shape} --context 128,2048,8192,32768" for shape in ("gpt-oss-20b", "gpt-oss-120b", "Qwen3-Coder-Next-FP8")),
-    "Qwen3-Coder-30B-A3B-FP8 --context 128,2048,8192,32768,131072",
-    "Qwen3-Coder-30B-A3B-FP8 --kv-cache-dtype fp8 --context 131072",
+    "Qwen3-Coder-30B-A3B-FP8 --context 128,2048,8192,32768,131072 --cached",
+    "Qwen3-Coder-30B-A3B-FP8 --kv-cache-dtype fp8 --context 131072 --cached",
     "Qwen3-Coder-30B-A3B",
     "Qwen3.6-35B-A3B",
     *(f"Qwen3.8-27B --quantization {kind}" for kind in ("fp8", "int4", "nvfp4")),
-    "GLM-4.7-Flash --context 128,8192,32768",
+    "GLM-4.7-Flash --context 128,2048,8192,32768 --cached",
     *(f"Kimi-K2.6 {portion}" for portion in ("--stored-experts 64", "--rank-of 8")),
-    "DeepSeek-V4-Flash --stored-experts 224 --context 128,131072",
+    "DeepSeek-V4-Flash --stored-experts 224 --context 128,131072 --cached",
     "DeepSeek-V4-Flash --rank-of 8",
-    "Qwen4-35B-A3B --quantization fp8 --context 128,8192,32768,131072",
+    "Qwen4-35B-A3B --quantization fp8 --context 128,2048,8192,32768,131072 --cached",
+    "Qwen4-35B-A3B --quantization fp8 --table-memory host",
     "Qwen4-35B-A3B-FP8",
-    "Qwen4-35B-A3B-FP8 --table-memory host",
     LANE,
 )
 _CONTEXTS = "--quantization fp8 --context 128,32768,131072"
@@ -88,7 +88,7 @@ def bench(run: str, flags: list[str]) -> Iterator[dict[str, Any]]:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drafts", action="store_true", help="run the table of drafts, into results/drafts")
-    parser.add_argument("--only", default="", help="run only the rows that hold this text")
+    parser.add_argument("--only", action="append", help="run only the rows that hold this text, or any of several")
     parser.add_argument("--out", type=Path, help="results/CARD.jsonl if unset")
     parser.add_argument("--flags", default="", help="for every run")
     parser.add_argument("--commit", help="to record, where the tree is no git checkout")
@@ -97,9 +97,10 @@ def main(arguments: list[str]) -> None:
         parser.error("--only needs --out, so that a part does not replace the whole")
     about, lines = conditions(HERE, given.commit), []
     folder = HERE / "results" / ("drafts" if given.drafts else "")
-    for run in (run for run in (DRAFT_RUNS if given.drafts else RUNS) if given.only in run):
+    runs = DRAFT_RUNS if given.drafts else RUNS
+    for run in (run for run in runs if any(text in run for text in given.only or [run])):
         for row in bench(run, given.flags.split()):
-            lines.append(json.dumps(row | about) + "\n")
+            lines.append(json.dumps(row | {"run": run} | about) + "\n")
             print(lines[-1], end="", flush=True)
             card = re.sub(r"\W+", "-", row["device"].removeprefix("NVIDIA ").lower())
             (given.out or folder / f"{card}.jsonl").write_text("".join(lines))

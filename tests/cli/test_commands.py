@@ -14,6 +14,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from monolane import LLM, SamplingParams
+from monolane.backends.pytorch import TorchBackend
 from monolane.blocks import attention
 from monolane.cli import app
 from monolane.llm.pipeline import Pipeline
@@ -253,3 +254,17 @@ def test_check_passes_a_right_backend_and_fails_one_with_zeroed_keys(tiny, monke
     result = run(*arguments)
     assert result.exit_code == 1
     assert "FAIL" in result.stdout
+
+
+def test_a_cached_bench_prefills_once_and_gives_no_time_to_the_first_token(tiny, monkeypatch):
+    prefilled, prefill = [], TorchBackend.prefill
+
+    def counting(self, chunks):
+        prefilled.extend(token for chunk in chunks for token in chunk.tokens)
+        return prefill(self, chunks)
+
+    monkeypatch.setattr(TorchBackend, "prefill", counting)
+    flags = ["--random-weights", "--context", 1000, "--tokens", 4, "--cached", "--json", "--backend", "torch"]
+    row = json.loads(run("bench", tiny / "config.json", *flags).stdout)
+    assert (row["ttft_ms"], row["decode_tokens_per_s"] > 0) == (None, True)
+    assert 999 <= len(prefilled) < 2000

@@ -31,7 +31,7 @@ class Speed:
     backend: str
     context: int
     decode_tokens_per_s: float
-    ttft_ms: float | None  # None for the read loop, which has no prefill
+    ttft_ms: float | None  # None where no prefill was timed
     bytes_per_token: int
     mbu: float | None
     drafted_tokens: int = 0

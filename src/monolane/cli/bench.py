@@ -22,6 +22,7 @@ def bench(
     random_weights: RandomWeights = False,
     context: Annotated[str, typer.Option(metavar="N,N", help="The prompt lengths to measure at.")] = _CONTEXT,
     tokens: Annotated[int, typer.Option(min=2, help="The length of each timed answer.")] = _TOKENS,
+    cached: Annotated[bool, typer.Option("--cached", help="Prefill each prompt once, and time only decoding.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Add the kernel's wait and work in each phase.")] = False,
     baseline: Annotated[bool, typer.Option("--baseline", help="Add transformers and a bare read loop.")] = False,
     http: Annotated[bool, typer.Option("--http", help="Add the server: a stream, a cached turn, a schema.")] = False,
@@ -59,6 +60,8 @@ def bench(
         raise MonolaneError("--http runs with the prefix cache on, so --profile and --baseline need a run of their own")
     if sum((http, concurrency is not None, replay is not None, profile or baseline)) > 1:
         raise MonolaneError("--concurrency and --replay each need a run of their own")
+    if cached and (concurrency is not None or replay is not None):
+        raise MonolaneError("--concurrency and --replay have no prompt to reuse: drop --cached")
     if tokenizer is not None and not ((http or replay) and random_weights):
         raise MonolaneError("--tokenizer needs --random-weights, and --http or --replay")
     if edits is not None and replay is None:
@@ -103,7 +106,7 @@ def bench(
     def timed(pipeline: Pipeline, length: int, **turn: Any) -> tuple[measure.Speed, Sequence[PhaseTime]]:
         phases = measure.profile(pipeline, length, tokens, params, **turn) if profile else ()
         speed = measure.measure(pipeline, length, tokens, params, **turn)
-        return speed if acceptance is None else replace(speed, ttft_ms=None), phases
+        return replace(speed, ttft_ms=None) if cached or acceptance is not None else speed, phases
 
     def own_speeds(pipeline: Pipeline, report: Report) -> list[measure.Speed]:
         speeds = []
@@ -142,7 +145,7 @@ def bench(
         for length, without in zip(contexts, plain, strict=True):
             report.dictated(*timed(pipeline, length, dictated_acceptance=acceptance), without, acceptance, drafts)
     else:
-        pipeline, report = load(max(contexts) + tokens)
+        pipeline, report = load(max(contexts) + tokens, prefix_cache=cached)
         speeds = own_speeds(pipeline, report)
         for speed in baselines(pipeline, speeds, tokens) if baseline else ():
             report.baseline(speed)

@@ -9,7 +9,7 @@ from monolane.kernel import abi
 from monolane.kernel.plan import Plan
 
 # A block that streams for long wants all that memory can give. In a short one most of the time goes to exchanges, which
-# take several times as long behind a saturated stream, so a little slack pays.
+# take several times as long behind a saturated stream, so a little slack pays. benchmarks/pace.py sweeps it.
 _BLOCK_US = (4.5, 8, 11.5)  # without what is urgent, at the datasheet's bandwidth
 _SHARES = (0.8, 0.875, 0.975)  # of that bandwidth
 _DRAFTED_SHARE = 0.92  # at most, in a pass with a learned drafter's drafts, whose exchanges are larger
@@ -33,6 +33,11 @@ def choose_pace(plan: Plan, bandwidth_bytes_per_s: float | None, positions: Sequ
     if not bandwidth_bytes_per_s or not plan.target.bulk_copies:
         return abi.Pace()
     block_bytes = plan.local_shards * plan.paced_bytes(positions) / len(plan.model.stages[1:-1])
-    share = float(np.interp(block_bytes / bandwidth_bytes_per_s * 1e6, _BLOCK_US, _SHARES))
+    share = share_for(block_bytes / bandwidth_bytes_per_s * 1e6)
     ns_per_mb = 1e9 * (1 << 20) * plan.grid / bandwidth_bytes_per_s
     return abi.Pace(*(round(ns_per_mb / each) for each in (share, _SHARES[-1], min(share, _DRAFTED_SHARE))))
+
+
+def share_for(block_us: float) -> float:
+    """Of the datasheet's bandwidth, for blocks that take so long to stream on average."""
+    return float(np.interp(block_us, _BLOCK_US, _SHARES))
