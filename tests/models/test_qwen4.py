@@ -149,6 +149,16 @@ def test_the_hashes_follow_from_the_config_and_the_table_may_be_one_tensor(folde
     assert torch.equal(logits_in_chunks(load(with_tensors(folder, tmp_path, change))), logits_in_chunks(load(folder)))
 
 
+def test_an_fp8_table_may_be_one_tensor_beside_its_scale(tmp_path):
+    def change(tensors, module):
+        shards = [tensors.pop(f"{module}.ngram_embedding.shard_{number}.weight") for number in range(4)]
+        tensors[f"{module}.ngram_embedding.weight"] = torch.cat(shards)
+
+    (joined := tmp_path / "joined").mkdir()
+    with_tensors(write_release(tmp_path, "fp8", **UNTIED), joined, change)
+    assert torch.equal(logits_in_chunks(load(joined)), logits_in_chunks(load(tmp_path)))
+
+
 def test_stored_multipliers_count_before_the_configs(folder, tmp_path):
     with_tensors(folder, tmp_path, lambda tensors, module: tensors[f"{module}.layer_multipliers"].sub_(2))
     assert_matches(tmp_path, tmp_path)

@@ -104,8 +104,8 @@ class GatedConnection(Connection):
         values = STREAMS * self.hidden
         return {
             "norm": Parameter({"norm": values}),
-            "down": Parameter({"down": self.rank} | ({"write": STREAMS} if self.writes else {}), values),
-            "up": Parameter({"up": values}, self.rank, tiling="residual"),
+            "down": Parameter({"down": self.rank} | ({"write": STREAMS} if self.writes else {}), values, plain=True),
+            "up": Parameter({"up": values}, self.rank, tiling="residual", plain=True),
         }
 
     def phases(self, position: int) -> list[Phase]:

@@ -45,7 +45,7 @@ class DeltaNet(Block):
         return {
             **input_norm(self.hidden, self.normed),
             "qkvz": Parameter({"q": keys, "k": keys, "v": values, "z": values}, self.hidden),
-            "ba": Parameter({"b": self.value_heads, "a": self.value_heads}, self.hidden),
+            "ba": Parameter({"b": self.value_heads, "a": self.value_heads}, self.hidden, plain=True),
             "conv": Parameter({"conv": self.channels * self.taps}),  # [channel, tap], the oldest first
             "a_log": Parameter({"a_log": self.value_heads}),
             "dt_bias": Parameter({"dt_bias": self.value_heads}),

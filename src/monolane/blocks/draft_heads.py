@@ -47,7 +47,7 @@ class _Chained(DraftHead):
     rank: int
 
     def _codebook(self, part: str) -> Parameter:
-        return Parameter({part: self.vocab}, self.rank, read=(1, self.vocab), tiling="full")
+        return Parameter({part: self.vocab}, self.rank, read=(1, self.vocab), tiling="full", plain=True)
 
 
 @dataclass(frozen=True, kw_only=True)

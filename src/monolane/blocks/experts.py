@@ -70,7 +70,7 @@ class Experts(Block):
         logits = self.router.count + self._gates_shared
         parameters = {
             **input_norm(self.hidden, self.normed),
-            "router": Parameter({"router": logits}, self.hidden),
+            "router": Parameter({"router": logits}, self.hidden, plain=True),
             **self.router.parameters(),
             "gate_up": Parameter({"gate": widths, "up": widths}, self.hidden, GATE_ROWS, read, "full"),
             "down": Parameter({"down": hiddens}, self.width, None, read, "residual"),

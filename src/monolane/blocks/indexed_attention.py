@@ -33,7 +33,7 @@ class IndexedAttention(Attention):
         return self.indexer.chosen * self.indexer.keys.stride
 
     def parameters(self) -> dict[str, Parameter]:
-        index = Parameter({"index": (self.indexer.heads + 1) * self.indexer.keys.dim}, self.hidden)
+        index = Parameter({"index": (self.indexer.heads + 1) * self.indexer.keys.dim}, self.hidden, plain=True)
         return {"index": index, **super().parameters(), **self.indexer.parameters()}
 
     def memory(self) -> Paged:

@@ -48,8 +48,9 @@ class LatentAttention(Block):
             "norm": Parameter({"norm": self.hidden}),
             "down": Parameter({"query": self.query_rank or queries, "entry": self.rank + self.rope_dim}, self.hidden),
             "entry_norm": Parameter({"entry_norm": self.rank}),
-            "keys": Parameter({"keys": self.heads * self.rank}, self.plain_dim, tiling="full"),  # each head transposed
-            "values": Parameter({"values": self.heads * self.value_dim}, self.rank, tiling="full"),
+            # These two are parts of one stored matrix. Each head of `keys` is transposed, across any groups of columns.
+            "keys": Parameter({"keys": self.heads * self.rank}, self.plain_dim, tiling="full", plain=True),
+            "values": Parameter({"values": self.heads * self.value_dim}, self.rank, tiling="full", plain=True),
             "out": Parameter({"out": self.hidden}, self.heads * self.value_dim, tiling="residual"),
         }
         if self.query_rank:

@@ -9,12 +9,23 @@ from torch import Tensor
 from monolane.check.routing import RouterHook
 from monolane.checkpoint.folder import Checkpoint
 from monolane.models.draft_stages import MtpModules
+from monolane.weights.formats import Format
 
 
 class Adapter:
     """As it stands, it suits a family with one residual stream and transformers' own names."""
 
     joint_mtp_norm = False  # the MTP head's norm takes the mean square of all streams together
+    # The modules that stay in 16 bits in a quantised model. The engine's blocks say the same for themselves.
+    plain_modules: tuple[str, ...] = (
+        *("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate"),
+        *("in_proj_ba", "in_proj_b", "in_proj_a", "kv_b_proj", "markov_w1"),
+    )
+
+    def format_of(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Format | None:
+        """That to which a stored tensor is rounded before it is multiplied by."""
+        plain = name.endswith(tuple(f".{module}.weight" for module in self.plain_modules))
+        return None if plain else checkpoint.format_of(name, shape)
 
     def attention(self) -> str | None:
         """The name of an implementation for long texts, which it has registered, if the usual one does not serve."""

@@ -21,6 +21,10 @@ _SCORED_QUERIES = 1024
 
 class Qwen4Adapter(Adapter):
     joint_mtp_norm = True  # as in vLLM and SGLang. Transformers' `MtpLayerHC` takes each stream alone
+    plain_modules = (
+        *Adapter.plain_modules,
+        *("index_qk_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
+    )
 
     def attention(self) -> str:
         """Its indexers work on whole masks, so the queries cannot go in pieces."""

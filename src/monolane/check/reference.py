@@ -176,7 +176,8 @@ def fill(module: nn.Module, prefix: str, checkpoint: Checkpoint, device: torch.d
         for own_name, stack in parts.items():
             name = stored_name(checkpoint, own_name)
             shape, first = (len(stack) * stack.shape[1], *stack.shape[2:]), 0
-            format = None if isinstance(module, nn.Embedding) else checkpoint.format_of(name, shape)
+            looked_up = isinstance(module, nn.Embedding)
+            format = None if looked_up else adapter_for(checkpoint).format_of(checkpoint, name, shape)
             for slab in in_format(checkpoint.tensors.slabs(name, shape, device), format):
                 rows = torch.arange(first, first + len(slab), device=device)
                 stack[rows // stack.shape[1], rows % stack.shape[1]] = weights_of(slab).to(values.dtype)

@@ -36,9 +36,8 @@ class _Weights:
 
     def of(self, module: str, *shape: int) -> Tensor:
         name = f"{module}.weight"
-        return read_tensor(
-            self.checkpoint, name, shape, self.checkpoint.format_of(name, shape), self.dtype, self.device
-        )
+        format = adapter_for(self.checkpoint).format_of(self.checkpoint, name, shape)
+        return read_tensor(self.checkpoint, name, shape, format, self.dtype, self.device)
 
     def tables(self, head_format: Format | None) -> list[Tensor]:
         """The embedding's and the head's."""

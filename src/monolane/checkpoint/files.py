@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from monolane.checkpoint.jsonfile import read_object, refuse_broken_link, refuse_lfs_pointer
-from monolane.checkpoint.names import EXPERT_TABLE, OFFLOADABLE
-from monolane.checkpoint.source import Band, row_slices
+from monolane.checkpoint.names import EXPERT_TABLE
+from monolane.checkpoint.source import AS_STORED, Band, row_slices
 from monolane.errors import MonolaneError
 from monolane.weights.codes import SLAB_BYTES
 
@@ -109,7 +109,9 @@ class TensorFiles:
         return self._entry(name).shape
 
     def check(self, name: str, shape: tuple[int, ...], types: Collection[str] = ()) -> None:
-        usual = _INTEGERS if name.endswith(EXPERT_TABLE) else _DTYPES | _CODES if OFFLOADABLE in name else _DTYPES
+        usual = _INTEGERS if name.endswith(EXPERT_TABLE) else _DTYPES
+        if name.startswith(AS_STORED):
+            name, usual = name.removeprefix(AS_STORED), _DTYPES | _CODES
         entry, types = self._entry(name), types or usual
         if entry.dtype not in types:
             raise MonolaneError(
@@ -122,6 +124,7 @@ class TensorFiles:
         self, name: str, shape: tuple[int, ...], device: torch.device, band: Band | None = None
     ) -> Iterator[torch.Tensor]:
         self.check(name, shape)
+        name = name.removeprefix(AS_STORED)
         entry = self._entries[name]
         step = max(1, SLAB_BYTES // (math.prod(shape[1:]) * (_DTYPES | _INTEGERS | _CODES)[entry.dtype].itemsize))
         tensor = self._open(entry.path).get_slice(name)

@@ -20,7 +20,7 @@ from monolane.checkpoint.lane_config import LANEFORMER
 from monolane.checkpoint.lanes import LaneFiles
 from monolane.checkpoint.location import locate_checkpoint, locate_tokenizer
 from monolane.checkpoint.methods import read_schemes
-from monolane.checkpoint.names import OuterNames, may_be_nested, may_be_quantised, outer_names
+from monolane.checkpoint.names import OuterNames, may_be_nested, outer_names
 from monolane.checkpoint.offloadable import StoredTable, configured_coding, find_table, listed_coding, random_table
 from monolane.checkpoint.options import CheckpointOptions, override_config, override_generation
 from monolane.checkpoint.published import QuantizedFiles, blank_biases
@@ -128,8 +128,8 @@ class Checkpoint:
         return weight_map(self._snapshot.folder) if self._snapshot else ()
 
     def format_of(self, name: str, shape: tuple[int, ...]) -> Format | None:
-        """How the engine holds this tensor to multiply by it. To look rows up in, it is always held plain."""
-        if not may_be_quantised(name, shape):
+        """How the engine holds this tensor to multiply by it, unless its block wants it `plain`."""
+        if len(shape) != 2 or not name.endswith(".weight"):
             return None
         if self.quantization:
             return Format.dividing(self.quantization, shape[1])

@@ -5,25 +5,10 @@ from dataclasses import dataclass
 
 from monolane.checkpoint.lane_config import LANEFORMER
 
-OFFLOADABLE = ".ngram_embedding."  # in the name of a table that is read as it is stored, whatever its type
 EXPERT_TABLE = "tid2eid"  # ends the name of the one tensor of whole numbers: the experts of each token id
-STREAM_GATES = ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight")  # a gated connection's matrices
 
-_NEVER_QUANTISED = (
-    # Small, and all of them gates: a coarser router would choose other experts, and a coarser decay would add up.
-    *("mlp.gate", "ffn.gate", "mlp.router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a"),
-    *("index_qk_proj", *STREAM_GATES),
-    "kv_b_proj",  # latent attention multiplies by a part of it transposed, across any groups of columns
-    "markov_w1",  # DSpark looks its rows up
-)
-_PLAIN_ENDINGS = tuple(f".{module}.weight" for module in _NEVER_QUANTISED)
 # Beside a vision tower, how the names of the tensors may start, in transformers and in Kimi; and the head's name.
 _NESTED = {"model.language_model.": "lm_head.weight", "language_model.model.": "language_model.lm_head.weight"}
-
-
-def may_be_quantised(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether the engine can hold this tensor in fewer than 16 bits."""
-    return len(shape) == 2 and name.endswith(".weight") and not name.endswith(_PLAIN_ENDINGS)
 
 
 @dataclass(frozen=True)

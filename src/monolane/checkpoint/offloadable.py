@@ -10,7 +10,7 @@ import torch
 
 from monolane.checkpoint.files import TensorFiles
 from monolane.checkpoint.schemes import Schemes
-from monolane.checkpoint.source import RANDOM_CODES
+from monolane.checkpoint.source import AS_STORED, RANDOM_CODES
 from monolane.errors import MonolaneError
 from monolane.weights.formats import NVFP4_BLOCK
 
@@ -47,7 +47,7 @@ def find_table(files: TensorFiles, module: str, rows: int, columns: int) -> Stor
     def tensors(role: str, width: int, stored_as: str) -> Parts:
         for part, height in heights.items():
             files.check(f"{part}.{role}", (height, width), (stored_as,))
-        return tuple((f"{part}.{role}", (height, width)) for part, height in heights.items())
+        return tuple((f"{AS_STORED}{part}.{role}", (height, width)) for part, height in heights.items())
 
     if coding == "nvfp4":
         scales = tensors("weight_scale", columns // NVFP4_BLOCK, "F8_E4M3")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from monolane.checkpoint.files import TensorFiles
-from monolane.checkpoint.names import OFFLOADABLE
 from monolane.checkpoint.schemes import Scheme, Schemes
 from monolane.checkpoint.source import Band, row_slices
 from monolane.errors import MonolaneError
@@ -87,7 +86,7 @@ class QuantizedFiles:
         for name in files.names:
             module, _, role = name.rpartition(".")
             in_bytes = role == "weight" and any(files.type_of(name) in types for types in _CODE_TYPES.values())
-            if (in_bytes or role in ("qweight", "weight_packed")) and OFFLOADABLE not in name:
+            if in_bytes or role in ("qweight", "weight_packed"):
                 self._add(module, role)
         self.names |= self._matrices.keys()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from monolane.checkpoint.names import EXPERT_TABLE, OFFLOADABLE, STREAM_GATES
+from monolane.checkpoint.names import EXPERT_TABLE
 from monolane.checkpoint.source import RANDOM_CODES, STACK, Band
 from monolane.weights.codes import SLAB_BYTES, Codes, Slab, mxfp4_codes, symmetric_int4_codes
 from monolane.weights.formats import MXFP4, MXFP4_BLOCK, SYMMETRIC_INT4, Format
@@ -30,6 +30,7 @@ _SELECTION_BIAS = (20.0, 0.05)  # large and close together, as trained ones are
 _SINKS = (5.0, 2.0)  # near the highest scores, so that a sink takes a good share
 _DECAYS = {"A_log": (-1.5, 1.0), "dt_bias": (-2.0, 0.5)}  # a head remembers for some 5 to 100 tokens
 _NORM = re.compile(r"norm(_[a-z]+)?\.weight$")
+_STREAM_GATES = ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight")
 _STREAM_GATE_GAIN = 3.0  # or all of a connection's gates would be half open
 # A drafter's. The convolutions keep a row's size, and the selector and the Markov head move a logit by about one.
 _DRAFTER_DISTRIBUTIONS = {
@@ -140,9 +141,9 @@ def _distribution(name: str, shape: tuple[int, ...]) -> tuple[float, float]:
             return distribution
     if module == "kernel_projection":
         gain = _DYNAMIC_KERNEL_GAIN
-    if module in STREAM_GATES:
+    if module in _STREAM_GATES:
         gain = _STREAM_GATE_GAIN
-    if OFFLOADABLE in name:
+    if ".ngram_embedding." in name:
         return (1.0, _GAIN_DEVIATION) if name.endswith("_scale") else (0.0, 1.0)
     if name.endswith(".sinks"):
         return _SINKS

@@ -10,6 +10,7 @@ from torch import Tensor
 from monolane.weights.codes import Slab
 
 STACK = ".experts.*."  # in the name of a tall tensor, which has the rows of every expert in turn
+AS_STORED = "stored:"  # before the name of a tensor whose own values are wanted, even if they are codes
 RANDOM_CODES = "codes"  # ends the name of a random tensor that is to be drawn as bytes
 
 

@@ -22,7 +22,7 @@ _FOLDER_FILES = (
     "additional_chat_templates/*.jinja",
     DEEPSEEK_V4_FILE,
 )
-# Qwen4's own tokenizer and chat encoder are Python code. It ships this folder for programs that do not run them.
+# A checkpoint whose own tokenizer is Python code may ship this folder, for programs that do not run such code.
 _COMPATIBLE = "tokenizer-compat"
 TOKENIZER_FILES = (*_FOLDER_FILES, *(f"{_COMPATIBLE}/{name}" for name in _FOLDER_FILES))
 _ENCODINGS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}

@@ -66,7 +66,7 @@ def with_formats(stage: Stage, format_of: Callable[[str, tuple[int, ...]], Forma
     """Tensors that run as one matrix, as q, k and v do, are held in a format that has room for all of theirs."""
     formats, layouts = {}, dict(stage.layouts)
     for role, parameter in stage.parameters.items():
-        if parameter.columns is None or parameter.offloadable:
+        if parameter.columns is None or parameter.offloadable or parameter.plain:
             continue
         tensors = tuple(replace(each, format=format_of(each.name, each.shape)) for each in stage.stored(role))
         if tensors != stage.stored(role):

@@ -30,6 +30,9 @@ class Parameter:
     # A large table of which a token reads few rows. It is held row after row, in `dtype` if it has one, and apart from
     # the other weights, so that it can stay in host memory. Its block finds it among the vectors.
     offloadable: bool = False
+    # A matrix that stays in 16 bits in a quantised model. Small gates do, since a coarser router would choose other
+    # experts and a coarser decay would add up.
+    plain: bool = False
 
     @property
     def rows(self) -> int:
