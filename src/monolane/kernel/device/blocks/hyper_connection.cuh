@@ -162,12 +162,49 @@ class HyperConnection {
   static DEVICE void prepare_join(int column, u32 entry, float write, float carry) {
     streams().write[column][entry % STREAMS] = 2 * sigmoid(write);
     carry = fast_exp2((carry - lanes_max<1, STREAMS>(carry)) * LOG2_E);
-    carry = fast_divide(carry, lanes_sum<1, STREAMS>(carry)) + S.floor;
-    ROLLED for (int round = 0; round < S.rounds; ++round) {
-      if (round > 0) carry = fast_divide(carry, lanes_sum<1, STREAMS>(carry) + S.floor);
-      carry = fast_divide(carry, lanes_sum<STREAMS, STREAMS * STREAMS>(carry) + S.floor);
+    Matrix& matrix = streams().carry[column];
+    matrix[entry / STREAMS][entry % STREAMS] = fast_divide(carry, lanes_sum<1, STREAMS>(carry)) + S.floor;
+    sync_warp();
+    sinkhorn(matrix);
+  }
+
+  using Matrix = float[STREAMS][STREAMS];
+
+  // What each row, or each column, has been divided by so far.
+  struct Divisors {
+    Four values = {1, 1, 1, 1};
+    Four inverses = {1, 1, 1, 1};
+
+    // Divides each line by its sum plus the floor. `at(line, index)` is the matrix as it was at first.
+    DEVICE void normalise(auto at, const Divisors& across) {
+      UNROLL for (int line = 0; line < STREAMS; ++line) {
+        float& divisor = values.at[line];
+        divisor *= S.floor;
+        UNROLL for (int i = 0; i < STREAMS; ++i) divisor = fmaf(at(line, i), across.inverses.at[i], divisor);
+        inverses.at[line] = fast_divide(1, divisor);
+      }
     }
-    streams().carry[column][entry / STREAMS][entry % STREAMS] = carry;
+  };
+
+  // Normalises the columns and the rows in turn. The next block's first product waits for this warp, so every lane
+  // holds the whole matrix and updates only the divisors. With an entry for each lane, shuffles take twice as long.
+  static DEVICE void sinkhorn(Matrix& matrix) {
+    Matrix first;
+    UNROLL for (int i = 0; i < STREAMS * STREAMS; ++i) first[i / STREAMS][i % STREAMS] =
+        matrix[i / STREAMS][i % STREAMS];
+    Divisors rows;
+    Divisors columns;
+    ROLLED for (int round = 1;; ++round) {
+      columns.normalise([&](int column, int row) { return first[row][column]; }, rows);
+      if (round == S.rounds) break;
+      rows.normalise([&](int row, int column) { return first[row][column]; }, columns);
+    }
+    sync_warp();  // every lane has read the matrix
+    UNROLL for (int row = 0; row < STREAMS; ++row) {
+      UNROLL for (int column = 0; column < STREAMS; ++column) {
+        matrix[row][column] = first[row][column] * rows.inverses.at[row] * columns.inverses.at[column];
+      }
+    }
   }
 };
 
