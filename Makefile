@@ -5,9 +5,10 @@ BIN    := .venv/bin
 READY  := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 OLDEST := .venv/oldest
+SMALL_TESTS := (the_logits_are_within or change_no_bit or narrow_and_wide or drafts_change_nothing) and not rtx4090
 DEVICE_SOURCES := $(shell find src tests benchmarks -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-slow test-oldest test-builds test-cards lint format
+.PHONY: run test test-slow test-oldest test-builds test-cards test-sanitizer lint format
 
 run: $(READY)
 	@$(BIN)/monolane generate "$(MODEL)" "$(PROMPT)" --temperature 0 --max-tokens 256
@@ -36,6 +37,12 @@ test-builds: $(READY)
 # `make test` runs a few of the kernel's tests as other cards. This runs them all, and takes about 7 minutes on two cores.
 test-cards: $(READY)
 	MONOLANE_TEST_SIMULATORS="sim_as_mi300x sim_as_rtx4090" $(PYTEST) tests/kernel -k sim_as
+
+# The kernel's small GPU tests of every family, under NVIDIA's checker of memory accesses. On import, cuda-bindings asks
+# the driver for functions that it may not have, and each refusal would count as an error.
+test-sanitizer: $(READY)
+	compute-sanitizer --kernel-name kns=entry --report-api-errors no --error-exitcode 1 \
+		$(BIN)/pytest -n 8 -m gpu tests/kernel -k "$(SMALL_TESTS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -30,8 +30,7 @@ from monolane.checkpoint.location import locate_config
 
 HERE = Path(__file__).parent
 ENGINES = ("monolane", "vllm")
-CELLS = "decode:128,decode:2048,decode:32768,cold:128,cold:2048,cold:8192,cold:32768,turn:32768,agent:32768"
-CELLS += ",total:8,total:32"
+CELLS = "decode:128,decode:32768,cold:128,cold:2048,cold:8192,cold:32768,turn:32768,agent:32768,total:8,total:32"
 FIGURES = {"tokens_per_s": "tokens/s", "ttft_ms": "ms", "turn_ms": "ms", "start_s": "s"}
 EXIT_S = 60
 
