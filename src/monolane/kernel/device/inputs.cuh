@@ -33,24 +33,11 @@ class Inputs {
   // The factor that takes that power of two out of the sums in this lane's two columns.
   DEVICE float unscale(int column) const { return SCALES_VALUES ? unscale_[column] : 1; }
 
-  // In a narrow pass each lane polls every eighth step.
-  static constexpr int NARROW_LOADS = ceil_div(T::STEPS, 8);
-  using Early = Peeked<NARROW_LOADS>;
-
-  // Starts a narrow pass's `gather`, so that the trip to L2 can be made while the warp does something else.
-  static DEVICE Early ask(const Consumer& self, const u8* weights, const u64* box, int window) {
-    UNROLL for (int load = 0; load < NARROW_LOADS && P.norm != ABSENT; ++load) {
-      const u32 column = narrow_column(self, window, load);
-      if (has_load(self, load) && T::has_column(column)) prefetch_to_l1(weights + P.norm + 2 * column);
-    }
-    return peek_ahead<NARROW_LOADS>(narrow_polls(self, box, window));
-  }
-
   // Waits for the window that starts at chunk `window`. Returns the sum of the squares in this lane's column.
   template <int WIDTH>
-  DEVICE float gather(Consumer& self, const u8* weights, const u64* box, u32 tag, int window, const Early& early) {
-    const float squares = WIDTH == 1 ? gather_narrow(self, weights, box, tag, window, early)
-                                     : gather_wide(self, weights, box, tag, window);
+  DEVICE float gather(Consumer& self, const u8* weights, const u64* box, u32 tag, int window) {
+    const float squares =
+        WIDTH == 1 ? gather_narrow(self, weights, box, tag, window) : gather_wide(self, weights, box, tag, window);
     if (F::ZERO_POINTS) sum_groups();
     return P.norm == ABSENT ? 0 : lanes_sum<1, 4>(squares);
   }
@@ -115,31 +102,20 @@ class Inputs {
     UNROLL for (int i = 0; i < 2 * GROUPS; ++i) ones_[i / 2][i % 2] = F::ONES_FACTOR * sums[i / 2].at[i % 2];
   }
 
-  static DEVICE u32 narrow_step(const Consumer& self, int load) { return 8 * load + self.operand_lane() / 4; }
-  static DEVICE bool has_load(const Consumer& self, int load) {
-    return T::STEPS % 8 == 0 || narrow_step(self, load) < T::STEPS;
-  }
-  static DEVICE u32 narrow_column(const Consumer& self, int window, int load) {
-    return T::column_of(window, self.warp, narrow_step(self, load));
-  }
-
-  static DEVICE auto narrow_polls(const Consumer& self, const u64* box, int window) {
-    return [&self, box, window](int load) {
-      const u32 column = narrow_column(self, window, load);
-      return Poll{has_load(self, load) && T::has_column(column), box + column / 2 + self.lane % 4 * 2};
-    };
-  }
-
   // Where a wide pass has eight columns, the lanes poll eight steps. Shared memory then hands each step to all.
-  DEVICE float gather_narrow(Consumer& self, const u8* weights, const u64* box, u32 tag, int window,
-                             const Early& early) {
-    constexpr int LOADS = NARROW_LOADS;
+  DEVICE float gather_narrow(Consumer& self, const u8* weights, const u64* box, u32 tag, int window) {
+    constexpr int LOADS = ceil_div(T::STEPS, 8);
+    const auto step_of = [&](int load) { return u32(8 * load + self.operand_lane() / 4); };
+    const auto exists = [&](int load) { return T::STEPS % 8 == 0 || step_of(load) < T::STEPS; };
+    const auto column_of = [&](int load) { return T::column_of(window, self.warp, step_of(load)); };
     Operand gains[LOADS] = {};
     UNROLL for (int load = 0; load < LOADS; ++load) {
-      if (has_load(self, load)) gains[load] = load_gains(self, weights, narrow_column(self, window, load));
+      if (exists(load)) gains[load] = load_gains(self, weights, column_of(load));
     }
     Operand values[LOADS];
-    receive(Wait::VECTOR, tag, values, narrow_polls(self, box, window), early);
+    receive(Wait::VECTOR, tag, values, [&](int load) {
+      return Poll{exists(load) && T::has_column(column_of(load)), box + column_of(load) / 2 + self.lane % 4 * 2};
+    });
 
     auto& staged = scratch<NarrowProducts<P.batch_turns>>().inputs[self.warp];
     const auto squares = [&] {
@@ -150,10 +126,9 @@ class Inputs {
     const float early_squares = SCALES_VALUES ? squares() : 0;  // otherwise their shuffles need not delay the staging
     const float scale = choose_scale<1>(self, early_squares);
     UNROLL for (int load = 0; load < LOADS; ++load) {
-      const u32 step = narrow_step(self, load);
       UNROLL for (int half = 0; half < 2; ++half) {
-        const int place = place_of(step % 2, half);
-        staged[step / 2][self.lane % 4].at[place / 2].at[place % 2] =
+        const int place = place_of(step_of(load) % 2, half);
+        staged[step_of(load) / 2][self.lane % 4].at[place / 2].at[place % 2] =
             prepared(values[load].at[half], gains[load].at[half], scale);
       }
     }

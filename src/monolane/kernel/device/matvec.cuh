@@ -24,27 +24,8 @@ class Matvec {
   using T = Tiling<P>;
   using F = Format<P.coding>;
   using Batch = TileSums<WIDTH, P.batch_turns>;
-  using Early = typename Inputs<P>::Early;
-  static constexpr bool ASKS_EARLY = WIDTH == 1 && MANY_REGISTERS;
 
  public:
-  // A box whose first window is on its way.
-  struct Asked {
-    const u64* words;
-    Early early;
-
-    template <int>
-    DEVICE const u64* nearest() const {
-      return words;
-    }
-  };
-
-  // For a box that is full some time before its product can start. `run` takes the result in its place.
-  static DEVICE Asked ask(const Consumer& self, const u8* weights, const auto& box) {
-    const u64* words = box.template nearest<WIDTH>();
-    return {words, ASKS_EARLY ? Inputs<P>::ask(self, weights, words, 0) : Early{}};
-  }
-
   // Multiplies what arrives in `box` with `tag`, in the order of `Tiling::stream`. Whole warps call `finish(Output)`.
   template <class Box, class Finish>
   static DEVICE void run(Consumer& self, Phase phase, const u8* weights, const Box& box, u32 tag, Finish finish) {
@@ -60,8 +41,6 @@ class Matvec {
       if (dealer.count == 0) return;
     }
     Inputs<P> x;
-    Early early;
-    if constexpr (requires { box.early; }) early = box.early;
     const auto gather = [&](int window) {
       self.mark_work(phase);
       self.spare_registers(T::STEPS > WINDOW_STEPS);
@@ -69,10 +48,7 @@ class Matvec {
       if constexpr (requires { box.pairs; }) {
         x.take(self, box, window);
       } else {
-        const u64* words = box.template nearest<WIDTH>();
-        squares = x.template gather<WIDTH>(self, weights, words, tag, window, early);
-        const int next = window + T::WINDOW_CHUNKS;  // it travels while this one is multiplied
-        early = ASKS_EARLY && next < T::CHUNKS ? Inputs<P>::ask(self, weights, words, next) : Early{};
+        squares = x.template gather<WIDTH>(self, weights, box.template nearest<WIDTH>(), tag, window);
       }
       self.mark_wait(phase);
       return squares;

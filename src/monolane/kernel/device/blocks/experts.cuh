@@ -86,20 +86,15 @@ class Experts {
     if (!is_active()) return;
     const auto route = [&] {
       Routing::template choose<WIDTH>(self, weights);
-      return WIDTH == 1 ? GateUp::deal() : deal_taken(uniform(scratch<Scratch>().taken_count));
-    };
-    // The input takes long to fetch once the experts stream. So where it can, it comes while the shared expert's down
-    // is multiplied, or in a wide pass while the router works.
-    if constexpr (Apart::EXISTS) {
-      const Deal deal = route();
-      const auto input = Matvec<GATE_UP<WIDTH>, WIDTH>::ask(self, weights, mail.residual);
       const auto last_weight = [](int column) { return scratch<Scratch>().routes[column][Routing::PICKS].weight; };
       Apart::template run_down<WIDTH>(self, weights, mail.apart, scratch<Scratch>().apart, last_weight);
-      run_gate_up<WIDTH>(self, weights, input, before, deal);
-    } else if constexpr (WIDTH > 1 && MANY_REGISTERS) {
-      run_gate_up<WIDTH>(self, weights, mail.residual, before, route);
+      return WIDTH == 1 ? GateUp::deal() : deal_taken(uniform(scratch<Scratch>().taken_count));
+    };
+    // A wide input takes long to fetch once the experts stream, so where it can, it comes while the router works.
+    if constexpr (WIDTH > 1 && MANY_REGISTERS && !Apart::EXISTS) {
+      run_gate_up<WIDTH>(self, weights, before, route);
     } else {
-      run_gate_up<WIDTH>(self, weights, mail.residual, before, route());
+      run_gate_up<WIDTH>(self, weights, before, route());
     }
     if constexpr (WIDTH == 1) {
       const auto finish = [&](Output output) { add_output<1>(self, output); };
@@ -179,7 +174,7 @@ class Experts {
   }
 
   template <int WIDTH>
-  static DEVICE void run_gate_up(Consumer& self, const u8* weights, const auto& input, u32 tag, auto dealer) {
+  static DEVICE void run_gate_up(Consumer& self, const u8* weights, u32 tag, auto dealer) {
     Mail& mail = self.mail<Mail>();
     const Scratch& chosen = scratch<Scratch>();
     const auto expert_of = [&](u32 row) {
@@ -204,7 +199,7 @@ class Experts {
     // Longer batches lie elsewhere in the scratch than those of the products before and after, so barriers part them.
     constexpr bool OWN_LAYOUT = WIDTH == 1 && NARROW_TURNS != BATCH_TURNS;
     if (OWN_LAYOUT) sync_consumers();
-    Matvec<GATE_UP<WIDTH>, WIDTH>::run(self, Phase::GATE_UP, weights, input, tag, finish, bias, dealer);
+    Matvec<GATE_UP<WIDTH>, WIDTH>::run(self, Phase::GATE_UP, weights, mail.residual, tag, finish, bias, dealer);
     if (OWN_LAYOUT) sync_consumers();
   }
 
