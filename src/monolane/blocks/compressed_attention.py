@@ -111,7 +111,7 @@ class CompressedAttention(Block):
             "down": layout.projection("down", self.eps),
             "compress": layout.projection("compress", self.eps) if self.compressor else None,
             "index_queries": of_query("index_queries") if self.indexer else None,
-            "queries": of_query("queries"),
+            "queries": {**of_query("queries"), "backwards": True},  # the first SMs run the compressors
             **{role: layout.projection(role) for role in ("grouped", "out")},
             "window": entries_spec(layout, self.memory()),
             **{role: layout.offset(role) for role in ("entry_norm", "sinks")},

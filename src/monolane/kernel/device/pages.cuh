@@ -121,23 +121,14 @@ struct KvRange {
     });
   }
 
-  // The split's blocks are numbered from its first page on. This is the first in range that leaves this residue when
-  // divided by `stride`, which is 1 or WARPS.
-  DEVICE u32 first_block(u32 split, u32 stride, u32 residue) const {
-    const u32 start = pages_below(split, first_page()) * PAGE_BLOCKS;
-    return start + (residue - start & stride - 1);
-  }
-
-  DEVICE u32 end_block(u32 split) const {
-    const u32 in_last_page = split_of(last()) == split ? last() % A.page_tokens / BLOCK_TOKENS + 1 : 0;
-    return pages_below(split, last() / A.page_tokens) * PAGE_BLOCKS + in_last_page;
-  }
-
-  // Calls `visit(first, count)` for each chunk of the blocks with that residue.
+  // The split's blocks are numbered from its first page on. Of those that leave this residue when divided by `stride`,
+  // which is 1 or WARPS, it calls `visit(first, count)` for each chunk.
   template <class Visit>
   DEVICE void for_each_chunk(u32 split, u32 stride, u32 residue, Visit visit) const {
-    const u32 end = end_block(split);
-    ROLLED for (u32 first = first_block(split, stride, residue); first < end; first += CHUNK_BLOCKS * stride) {
+    const u32 in_last_page = split_of(last()) == split ? last() % A.page_tokens / BLOCK_TOKENS + 1 : 0;
+    const u32 start = pages_below(split, first_page()) * PAGE_BLOCKS;
+    const u32 end = pages_below(split, last() / A.page_tokens) * PAGE_BLOCKS + in_last_page;
+    ROLLED for (u32 first = start + (residue - start & stride - 1); first < end; first += CHUNK_BLOCKS * stride) {
       visit(first, min(u32(CHUNK_BLOCKS), stride == 1 ? end - first : (end - first + WARPS - 1) / WARPS));
     }
   }

@@ -288,24 +288,18 @@ struct Softmax {
     send(words + A.head_dim + 1, as_bits(partial.total), self.round);
   }
 
-  // All warps of the GPU share this. A team of lanes takes a few quads of one query's dimensions, with a lane for each
-  // split. A wide pass has too many for the warps to take one each, and every further turn is another trip to L2.
+  // All warps of the GPU share this. A team of lanes takes four dimensions of one query, with a lane for each split.
   template <int WIDTH, long long SINKS>
   static DEVICE void merge_splits(Consumer& self, const u8* weights, u32 window) {
     constexpr int TEAM = smaller(next_power_of_two(SPLITS), LANES);
     constexpr int TURNS = ceil_div(SPLITS, TEAM);
+    constexpr int WARP_VALUES = 4 * LANES / TEAM;
     constexpr u32 VALUES = A.heads * A.head_dim;
-    constexpr int ROUNDS = ceil_div(WIDTH * VALUES / 4 * TEAM, SMS * CONSUMERS);  // with one quad for each team
-    constexpr int QUADS =
-        WIDTH > 1 && MANY_REGISTERS ? smaller(next_power_of_two(ROUNDS), smaller(larger(TEAM / 2, 1), 4)) : 1;
-    constexpr int PAIRS = 2 * QUADS;
-    constexpr int WARP_VALUES = 4 * QUADS * LANES / TEAM;
-    static_assert(A.head_dim % (4 * QUADS) == 0);
     Mail& mail = self.mail<Mail>();
     ROLLED for (u32 first = WARP_VALUES * (self.warp * SMS + sm_index()); first < WIDTH * VALUES;
                 first += WARP_VALUES * WARPS * SMS) {
-      const u32 column = (first + self.lane / TEAM * 4 * QUADS) / VALUES;
-      const u32 index = (first + self.lane / TEAM * 4 * QUADS) % VALUES;
+      const u32 column = (first + self.lane / TEAM * 4) / VALUES;
+      const u32 index = (first + self.lane / TEAM * 4) % VALUES;
       const Column owner = column_at<WIDTH>(self.launch, column % WIDTH);
       const Range range = Range::template of<WIDTH>(owner.job, window);
       const bool wanted = column < WIDTH && owner.live && range.is_split();
@@ -316,36 +310,30 @@ struct Softmax {
       bool present[TURNS];
       UNROLL for (int turn = 0; turn < TURNS; ++turn) present[turn] =
           wanted && split_at(turn) < SPLITS && range.has(split_at(turn));
-      Pack<u32, 2> words[(PAIRS + 1) * TURNS];  // for each turn: the pairs of dimensions, then the peak and the total
+      Pack<u32, 2> words[3 * TURNS];  // for each turn: two pairs of dimensions, then the peak and the total
       receive(Wait::PARTIALS, self.round, words, [&](int i) {
-        const int turn = i / (PAIRS + 1);
-        const int pair = i % (PAIRS + 1);
-        const u64* sent = mail.partials[column % WIDTH][index / A.head_dim][0] + split_at(turn) * (A.head_dim + 4);
-        return Poll{present[turn], sent + (pair == PAIRS ? A.head_dim : index % A.head_dim + 2 * pair)};
+        const u64* sent = mail.partials[column % WIDTH][index / A.head_dim][0] + split_at(i / 3) * (A.head_dim + 4);
+        return Poll{present[i / 3], sent + (i % 3 == 2 ? A.head_dim : index % A.head_dim + i % 3 * 2)};
       });
       self.mark_wait(Phase::MERGE);
-      const auto value = [&](int turn, int i) { return as_float(words[turn * (PAIRS + 1) + i / 2].at[i % 2]); };
 
       float peak = NO_PEAK;
       UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        if (present[turn]) peak = fmaxf(peak, value(turn, 2 * PAIRS));
+        if (present[turn]) peak = fmaxf(peak, as_float(words[3 * turn + 2].at[0]));
       }
       peak = lanes_max<1, TEAM>(peak);
-      float sums[2 * PAIRS] = {};
+      float sums[4] = {};
       float total = 0;
       UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-        const float fade = present[turn] ? fast_exp2(value(turn, 2 * PAIRS) - peak) : 0;
-        total = fmaf(fade, value(turn, 2 * PAIRS + 1), total);
-        UNROLL for (int i = 0; i < 2 * PAIRS; ++i) sums[i] = fmaf(fade, value(turn, i), sums[i]);
+        const float fade = present[turn] ? fast_exp2(as_float(words[3 * turn + 2].at[0]) - peak) : 0;
+        total = fmaf(fade, as_float(words[3 * turn + 2].at[1]), total);
+        UNROLL for (int i = 0; i < 4; ++i) sums[i] = fmaf(fade, as_float(words[3 * turn + i / 2].at[i % 2]), sums[i]);
       }
       total = lanes_sum<1, TEAM>(total);
       UNROLL for (float& sum : sums) sum = lanes_sum<1, TEAM>(sum);
-      const int member = self.lane % TEAM;  // it sends the pair with this number
-      Partial partial = {sums[0], sums[1], peak, total};
-      UNROLL for (int pair = 1; pair < PAIRS; ++pair) {
-        if (member == pair) partial = {sums[2 * pair], sums[2 * pair + 1], peak, total};
-      }
-      if (wanted && member < PAIRS)
+      const int member = self.lane % TEAM;
+      const Partial partial = {member == 0 ? sums[0] : sums[2], member == 0 ? sums[1] : sums[3], peak, total};
+      if (wanted && member < 2)
         send<WIDTH>(mail.attended, column, index + 2 * member, partial.normalised(sink), self.round);
       self.mark_work(Phase::MERGE);
     }

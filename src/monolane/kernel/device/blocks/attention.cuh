@@ -148,7 +148,6 @@ class Attention {
 
     typename Parts::OnlineSoftmax merged;
     ROLLED for (u32 residue = 0; residue < WARPS; ++residue) {
-      if (range.first_block(tile.split, WARPS, residue) >= range.end_block(tile.split)) continue;  // a short context
       typename Parts::OnlineSoftmax share;
       range.for_each_chunk(tile.split, WARPS, residue, [&](u32 first, u32 blocks) {
         const u8* chunk = take_chunk(self, blocks * BLOCK_BYTES);

@@ -75,7 +75,7 @@ class CompressedAttention {
         Index::Keys::next_layer(reader.memory);
       }
     }
-    Tiling<S.queries>::stream(reader, weights, deal_queries(opaque_uniform(sm_index())));
+    Tiling<S.queries>::stream(reader, weights);
     Groups::stream(reader, weights);
     Tiling<S.out>::stream(reader, weights);
     return true;
@@ -212,19 +212,8 @@ class CompressedAttention {
       self.mail<Mail>().queries.send(output.column, u32(output.row) / DIM, dimension,
                                      Half::pack(pair.at[0], pair.at[1]), self.round);
     };
-    const auto no_bias = [](u32) { return 0.0f; };
-    Matvec<S.queries, WIDTH>::run(self, Phase::QUERIES, weights, self.mail<Mail>().compressed_query, self.round, finish,
-                                  no_bias, deal_queries(sm_index()));
-  }
-
-  // The first SMs run the compressors, so the deal goes backwards. The last two play the indexer's final rounds, and
-  // would only start on their tiles after that, so they get none unless another SM would then have more.
-  static DEVICE Deal deal_queries(int sm) {
-    constexpr int TILES = ceil_div(S.queries.rows, S.queries.tile_rows);
-    constexpr int FEWER = larger(SMS - 2, 1);
-    constexpr int TAKERS = INDEXED && ceil_div(TILES, FEWER) == ceil_div(TILES, SMS) ? FEWER : SMS;
-    const int first = TAKERS - 1 - sm;
-    return {first, TAKERS, first < 0 ? 0 : int(u32(TILES + TAKERS - 1 - first) / TAKERS), S.queries.rows};
+    Matvec<S.queries, WIDTH>::run(self, Phase::QUERIES, weights, self.mail<Mail>().compressed_query, self.round,
+                                  finish);
   }
 
   // Calls `visit(list, split, first head)` for this SM's tiles. The deal starts at the last SM, since the compressors
