@@ -1,55 +1,53 @@
-"""Draws the README's chart from a results file: python benchmarks/chart.py [RESULTS] [PICTURE]"""
+"""Draws the README's chart from side_by_side.py's records: python benchmarks/chart.py [RESULTS] [PICTURE]"""
 
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-HERE = Path(__file__).parent
-# The shape, and how its precision starts.
-SHOWN = (
-    ("Laneformer-2B", "int4"),
-    ("Laneformer-2B", "fp8"),
-    ("Llama-3.2-1B", "bfloat16"),
-    ("Laneformer-2B", "bfloat16"),
-    ("gpt-oss-20b", ""),
-    ("Qwen3-Coder-30B-A3B-FP8", ""),
-    ("Qwen3-Coder-Next-FP8", ""),
-    ("gpt-oss-120b", ""),
-    ("Qwen3-8B", "bfloat16"),
+RESULTS = Path(__file__).parent / "results" / "side_by_side" / "h200.jsonl"
+# A panel's cell, the key of its figure, and its title.
+PANELS = (
+    ("agent:32768", "turn_ms", "An agent's turn, ms (lower is better)\n32K cached, 800 new, 500 out"),
+    ("decode:128", "tokens_per_s", "One request, tokens/s\nafter 128 tokens"),
+    ("cold:8192", "ttft_ms", "First token, ms (lower is better)\n8K tokens, none cached"),
+    ("total:32", "tokens_per_s", "32 requests, tokens/s in all\n128 in, 256 out"),
 )
-_FORMATS = {"mxfp4": "MXFP4 experts", "fp8": "FP8", "int4": "INT4", "bfloat16": "BF16"}
+COLOURS = {"monolane": "#1f5fbf", "vllm": "#a9b1bc"}
+BAR = 0.38  # of the distance between two models
 
 
-def label(model: str, precision: str) -> str:
-    return f"{model.removesuffix('-FP8')}, {next(name for key, name in _FORMATS.items() if key in precision)}"
+def draw(rows: list[dict[str, Any]]) -> Figure:
+    models = list(dict.fromkeys(row["model"] for row in rows))
+    version = next(row["vllm"] for row in rows if "vllm" in row)
+    names = {"monolane": "Monolane", "vllm": f"vLLM {version}"}
+    figure = Figure(figsize=(9, 2 + 1.05 * len(models)), layout="constrained")
+    for axes, (cell, key, title) in zip(figure.subplots(2, 2, sharey=True).flat, PANELS, strict=True):
+        for place, (engine, colour) in enumerate(COLOURS.items()):
+            found = {row["model"]: row[key] for row in rows if (row["engine"], row.get("cell")) == (engine, cell)}
+            heights = [models.index(model) + (place - 0.5) * BAR for model in found]
+            bars = axes.barh(heights, list(found.values()), BAR, color=colour, label=names[engine])
+            axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=9)
+        measured = {row["model"] for row in rows if row.get("cell") == cell}
+        for model in set(models) - measured:
+            axes.text(0, models.index(model), " not measured", va="center", fontsize=9, color="#5c6470")
+        axes.set_title(title, loc="left", fontsize=10)
+        axes.set_yticks(range(len(models)), [Path(model).name.removesuffix(".json") for model in models])
+        axes.set_ylim(len(models) - 0.5, -0.5)
+        axes.set_xticks([])
+        axes.tick_params(length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        axes.margins(x=0.16)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"One {rows[0]['device']}, random weights, no drafts", fontsize=11)
+    return figure
 
 
-def main(results: str | Path = HERE / "results" / "h200.jsonl", picture: str | Path = "docs/speed.png") -> None:
-    rows = [row for row in map(json.loads, Path(results).read_text().splitlines()) if row["context"] == 128]
-    shown = [
-        row for shape, kind in SHOWN for row in rows if row["model"] == shape and row["precision"].startswith(kind)
-    ]
-    names = [label(row["model"], row["precision"]) for row in shown]
-    speeds = [row["decode_tokens_per_s"] for row in shown]
-    ceilings = [row["decode_tokens_per_s"] / row["mbu"] for row in shown]
-
-    figure = Figure(figsize=(8, 4.1), layout="constrained")
-    axes = figure.subplots()
-    axes.barh(names, ceilings, 0.7, color="#dfe3e8", label="The limit: datasheet bandwidth / bytes a token")
-    axes.barh(names, speeds, 0.7, color="#1f5fbf", label="Monolane, measured")
-    for place, (speed, ceiling) in enumerate(zip(speeds, ceilings, strict=True)):
-        axes.text(speed, place, f"{speed:,.0f} ", ha="right", va="center_baseline", color="white", fontweight="bold")
-        axes.text(ceiling, place, f" {speed / ceiling:.0%}", va="center_baseline")
-    axes.invert_yaxis()
-    axes.set_xlabel("Tokens/s for one request")
-    axes.tick_params(axis="y", length=0)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.margins(x=0.07)
-    axes.legend(loc="lower right", frameon=False, reverse=True, fontsize=9)
-    figure.suptitle(f"One {shown[0]['device']}: random weights, after 128 tokens, no speculation", fontsize=11)
-    figure.savefig(picture, dpi=130, metadata={"Software": None})
+def main(results: str | Path = RESULTS, picture: str | Path = "docs/speed.png") -> None:
+    rows = [json.loads(line) for line in Path(results).read_text().splitlines()]
+    draw(rows).savefig(picture, dpi=130, metadata={"Software": None})
 
 
 if __name__ == "__main__":

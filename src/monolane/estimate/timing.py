@@ -41,14 +41,14 @@ class Costs:
 
 # From benchmarks/fit_estimate.py.
 FITTED = Costs(
-    stream_share=0.921,
-    phase_us=1.24,
-    recurrence_us=4.89,
-    window_us=1.48,
-    plain_tb_per_s=5.71,
-    fp8_tb_per_s=5.17,
-    int4_tb_per_s=5.15,
-    mxfp4_tb_per_s=3.59,
+    stream_share=0.908,
+    phase_us=1.25,
+    recurrence_us=5.5,
+    window_us=1.21,
+    plain_tb_per_s=5.66,
+    fp8_tb_per_s=5.02,
+    int4_tb_per_s=5.03,
+    mxfp4_tb_per_s=3.52,
 )
 
 

@@ -1,0 +1,15 @@
+from benchmarks import chart
+
+
+def test_each_engine_has_its_own_bar_and_a_missing_cell_says_so():
+    about = {"device": "NVIDIA H200", "cell": "decode:128"}
+    rows = [
+        about | {"model": "Qwen/A", "engine": "monolane", "tokens_per_s": 800},
+        about | {"model": "Qwen/A", "engine": "vllm", "vllm": "0.26.0", "tokens_per_s": 200},
+        about | {"model": "B.json", "engine": "vllm", "cell": "agent:32768", "turn_ms": 2500},
+    ]
+    turn, decoding, *_ = chart.draw(rows).axes
+    bars = {each.get_label(): [bar.get_width() for bar in each] for each in decoding.containers}
+    assert bars == {"Monolane": [800], "vLLM 0.26.0": [200]}
+    assert [text.get_text().strip() for text in turn.texts] == ["2,500", "not measured"]
+    assert [label.get_text() for label in turn.get_yticklabels()] == ["A", "B"]
