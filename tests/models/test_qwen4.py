@@ -168,6 +168,10 @@ def test_stored_multipliers_count_before_the_configs(folder, tmp_path):
     ("change", "message"),
     [
         (lambda all, at: all.pop(f"{at}.ngram_embedding.shard_2.weight"), "have 256 rows, but the config implies 512"),
+        (
+            lambda all, at: all.update({f"{at}.ngram_embedding.shard_0.weight_scale": torch.ones(1)}),
+            "shard_0.weight_scale, which its config gives no use for",
+        ),
         (lambda all, at: all[f"{at}.ngram_heads_vocab_sizes"].add_(50), "do not deal out its 512 rows in order"),
         (lambda all, at: all[f"{at}.layer_multipliers"].fill_(2**60), "a multiplier that overflows"),
         (

@@ -30,6 +30,7 @@ class StoredTable:
     values: Parts
     scales: Parts = ()
     factor: float = 1.0
+    factor_name: str | None = None  # of the tensor that the factor was read from
 
 
 def find_table(files: TensorFiles, module: str, rows: int, columns: int) -> StoredTable:
@@ -51,11 +52,12 @@ def find_table(files: TensorFiles, module: str, rows: int, columns: int) -> Stor
 
     if coding == "nvfp4":
         scales = tensors("weight_scale", columns // NVFP4_BLOCK, "F8_E4M3")
-        return StoredTable(
-            coding, tensors("weight", columns // 2, "U8"), scales, _factor(files, f"{module}.weight_scale_2")
-        )
-    factor = _factor(files, f"{module}.weight_scale") if coding else 1.0
-    return StoredTable(coding, tensors("weight", columns, stored_type), factor=factor)
+        values, factor_name = tensors("weight", columns // 2, "U8"), f"{module}.weight_scale_2"
+        return StoredTable(coding, values, scales, _factor(files, factor_name), factor_name)
+    if coding == "fp8":
+        factor = _factor(files, factor_name := f"{module}.weight_scale")
+        return StoredTable(coding, tensors("weight", columns, stored_type), (), factor, factor_name)
+    return StoredTable(None, tensors("weight", columns, stored_type))
 
 
 def listed_coding(names: Collection[str], module: str) -> TableCoding | None:

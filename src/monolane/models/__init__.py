@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from monolane.checkpoint.folder import Checkpoint
+from monolane.checkpoint.source import AS_STORED
 from monolane.errors import MonolaneError
 from monolane.models import deepseek, deepseek_v4, gpt_oss, laneformer, llama, qwen, qwen4
 from monolane.models.model import Model, Stage
@@ -82,6 +83,7 @@ def _refuse_unused(model: Model, stored: set[str]) -> None:
     Other modules, such as a vision tower, are. Laneformer's layout is too little known to say that of any tensor.
     """
     used = {name for stage in model.stages for role in stage.parameters for name in stage.tensors(role)}
+    used = {name.removeprefix(AS_STORED) for name in used}.union(*(stage.constants for stage in model.stages))
     modules = {name.rpartition(".")[0] for name in used.union(*(stage.names.values() for stage in model.stages))}
     for name in sorted(stored - used):
         if model.lanes or name.rpartition(".")[0] in modules:

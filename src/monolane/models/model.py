@@ -60,6 +60,7 @@ class Stage:
     layouts: Mapping[str, tuple[Stored, ...]] = field(default_factory=dict)  # of those not stored part by part
     shard_sum: ShardSum = field(default_factory=ShardSum)
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # of the parameters that the shards divide among them
+    constants: tuple[str, ...] = ()  # the checkpoint's tensors whose values are fields of the block, and no parameters
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameter]:

@@ -37,8 +37,9 @@ def ngram_stages(checkpoint: Checkpoint, module: str, number: int) -> tuple[Stag
     names = {part: f"{module}{part}_proj.weight" for part in ("key", "value")}
     names |= {f"{part}_norm": f"{module}norm_{part}.weight" for part in ("key", "query", "conv")}
     conv = Stored(f"{module}conv1d.weight", (STREAMS * hidden, 1, taps), (range(STREAMS * hidden * taps),))
+    layouts = {"table": _in_turn(table.values), "scales": _in_turn(table.scales)}
     return (
-        Stage(embedding, {}, layouts={"table": _in_turn(table.values), "scales": _in_turn(table.scales)}),
+        Stage(embedding, {}, layouts=layouts, constants=(table.factor_name,) if table.factor_name else ()),
         with_whole_gains(Stage(mixer, names, layouts={"conv": (conv,)})),
     )
 
