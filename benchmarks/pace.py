@@ -43,7 +43,8 @@ def sweep(run: argparse.Namespace, shares: list[float]) -> dict[str, Any]:
             chosen = tokens_per_s()
         if not asked.call_args:
             sys.exit("the stream has no pace here: that needs the kernel, on a card with bulk copies and a datasheet")
-        (block_us,), swept = asked.call_args.args, {}
+        (block_us,) = asked.call_args.args
+        swept = {}
         for share in shares:
             with patch.object(pace, "share_for", return_value=share):
                 swept[share] = tokens_per_s()

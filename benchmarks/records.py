@@ -1,10 +1,9 @@
 """Runs the table of docs/performance.md on the card at hand, on random weights, and writes its results file.
 
-python benchmarks/records.py [--drafts] [--only TEXT]... [--out FILE] [--flags "FLAGS OF monolane bench"]
+python benchmarks/records.py [--drafts] [--only TEXT] [--out FILE] [--flags "FLAGS OF monolane bench"]
 """
 
 import argparse
-import gc
 import io
 import json
 import re
@@ -15,11 +14,11 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import typer
 
 from monolane.bench.conditions import conditions
 from monolane.bench.shapes import SHAPES
+from monolane.bench.subject import free_memory
 from monolane.cli import app
 
 HERE = Path(__file__).parent
@@ -79,10 +78,7 @@ def bench(run: str, flags: list[str]) -> Iterator[dict[str, Any]]:
         lane.write_text(json.dumps(lane_config()))
         words = [str(lane)] if run == LANE else run.split()
         app(["bench", *words, "--random-weights", "--json", *flags], standalone_mode=False)
-    gc.collect()  # frees the model
-    if torch.cuda.is_available():  # so that the next run's `extra_gpu_bytes` is its own
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    free_memory()  # so that the next run's `extra_gpu_bytes` is its own
     for row in map(json.loads, printed.getvalue().splitlines()):
         yield row | {"model": LANE, "projection": True} if run == LANE else row
 
@@ -90,7 +86,7 @@ def bench(run: str, flags: list[str]) -> Iterator[dict[str, Any]]:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drafts", action="store_true", help="run the table of drafts, into results/drafts")
-    parser.add_argument("--only", action="append", help="run only the rows that hold this text, or any of several")
+    parser.add_argument("--only", default="", help="run only the rows that hold this text")
     parser.add_argument("--out", type=Path, help="results/CARD.jsonl if unset")
     parser.add_argument("--flags", default="", help="for every run")
     parser.add_argument("--commit", help="to record, where the tree is no git checkout")
@@ -99,8 +95,7 @@ def main(arguments: list[str]) -> None:
         parser.error("--only needs --out, so that a part does not replace the whole")
     about, lines = conditions(HERE, given.commit), []
     folder = HERE / "results" / ("drafts" if given.drafts else "")
-    runs = DRAFT_RUNS if given.drafts else RUNS
-    for run in (run for run in runs if any(text in run for text in given.only or [run])):
+    for run in (run for run in (DRAFT_RUNS if given.drafts else RUNS) if given.only in run):
         for row in bench(run, given.flags.split()):
             lines.append(json.dumps(row | {"run": run} | about) + "\n")
             print(lines[-1], end="", flush=True)

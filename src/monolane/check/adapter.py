@@ -23,7 +23,7 @@ class Adapter:
     )
 
     def format_of(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Format | None:
-        """That to which a stored tensor is rounded before it is multiplied by."""
+        """The format that the oracle quantises this tensor to, as the engine does. None keeps it as it is."""
         plain = name.endswith(tuple(f".{module}.weight" for module in self.plain_modules))
         return None if plain else checkpoint.format_of(name, shape)
 

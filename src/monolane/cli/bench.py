@@ -95,6 +95,7 @@ def bench(
     if rank_of not in (None, *RANK_COUNTS[1:]):
         raise MonolaneError(f"--rank-of must be one of {', '.join(map(str, RANK_COUNTS[1:]))}, not {rank_of}")
     portion = Portion(stored_experts, rank_of)
+    cached = cached or acceptance is not None  # which compares only decoding
     learned = acceptance is not None or engine.draft_model is not None
     options = engine.options(speculate="lookup" if replay is not None else "auto" if learned else "off")
     tokenizer = tokenizer or (_DEFAULT_TOKENIZER if random_weights else model)
@@ -106,7 +107,7 @@ def bench(
     def timed(pipeline: Pipeline, length: int, **turn: Any) -> tuple[measure.Speed, Sequence[PhaseTime]]:
         phases = measure.profile(pipeline, length, tokens, params, **turn) if profile else ()
         speed = measure.measure(pipeline, length, tokens, params, **turn)
-        return replace(speed, ttft_ms=None) if cached or acceptance is not None else speed, phases
+        return replace(speed, ttft_ms=None) if cached else speed, phases
 
     def own_speeds(pipeline: Pipeline, report: Report) -> list[measure.Speed]:
         speeds = []
@@ -134,14 +135,13 @@ def bench(
         drafts = most_drafts(model, positions, options, random_weights=random_weights, portion=portion)
         _check_acceptance(acceptance, drafts)
         # Loaded apart: an idle drafter still has its cache to keep up, which would flatter the ratio.
-        # Only decoding is compared, so the prefix cache spares all but the first prefill of each context.
         off = replace(options, speculate="off", draft_model=None, draft_quantization=None)
-        pipeline, report = load(positions, off, prefix_cache=True)
+        pipeline, report = load(positions, off, prefix_cache=cached)
         plain = own_speeds(pipeline, report)
         pipeline.close()
         del pipeline, report
         free_memory()
-        pipeline, report = load(positions, prefix_cache=True)
+        pipeline, report = load(positions, prefix_cache=cached)
         for length, without in zip(contexts, plain, strict=True):
             report.dictated(*timed(pipeline, length, dictated_acceptance=acceptance), without, acceptance, drafts)
     else:
