@@ -33,6 +33,8 @@ ENGINES = ("monolane", "vllm")
 CELLS = "decode:128,decode:32768,cold:128,cold:2048,cold:8192,cold:32768,turn:32768,agent:32768,total:8,total:32"
 FIGURES = {"tokens_per_s": "tokens/s", "ttft_ms": "ms", "turn_ms": "ms", "start_s": "s"}
 EXIT_S = 60
+# By default vLLM's graphs end at twice `max_num_seqs` tokens, and a longer step is then bound by its launches.
+VLLM_GRAPH_TOKENS = [1, 2, 4, *range(8, 64, 8), *range(64, 1024, 64), *range(1024, 2049, 256)]
 
 Row = dict[str, Any]
 
@@ -52,6 +54,7 @@ def options_for(engine: str, given: argparse.Namespace) -> dict[str, Any]:
         "gpu_memory_utilization": 0.02,  # with the cache's size given, this is only what must be free at its start
         "enable_prefix_caching": True,  # which is off by default for models with recurrent state
         "max_num_batched_tokens": 8192,
+        "cudagraph_capture_sizes": VLLM_GRAPH_TOKENS,
         "performance_mode": "interactivity",
         "language_model_only": True,
     }
