@@ -75,7 +75,7 @@ def baseline(model: str, problems: list[Problem]) -> dict[str, Any]:
     tokenizer: Any = AutoTokenizer.from_pretrained(model, padding_side="left")
     network: Any = AutoModelForCausalLM.from_pretrained(model)
     network.to("cuda" if torch.cuda.is_available() else "cpu")
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, which is slow
     texts: list[str] = []
     for first in range(0, len(problems), _BASELINE_BATCH):
         chats = [_chat(problem) for problem in problems[first : first + _BASELINE_BATCH]]

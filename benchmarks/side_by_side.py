@@ -4,14 +4,14 @@ python -m venv vllm-env && vllm-env/bin/pip install vllm
 python benchmarks/side_by_side.py Qwen/Qwen3-8B --vllm-python vllm-env/bin/python --out results.jsonl
 
 A model is a name on the Hub, a folder or a config file, and only its config is read. The cells are those of turns.py
-but for its last two, and `start` is the time from starting the process to its first token. Each is printed as a line of
-JSON, and a table of all follows.
+but for its last two, and `start` is the time from starting the process to its first token. Both engines compile in a
+model's first run, so take `start` from a second. Each cell is printed as a line of JSON, and a table of all follows.
 """
 
 import argparse
+import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -20,13 +20,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from monolane import MonolaneError
 from monolane.bench.recording import Recorder, add_arguments, option
 from monolane.bench.workload import AGENT_ANSWER_TOKENS, Timing, Workload, longest_prompt
 from monolane.checkpoint.location import locate_config
+from monolane.jit.cache import cache_folder
 
 HERE = Path(__file__).parent
 ENGINES = ("monolane", "vllm")
@@ -61,6 +62,17 @@ def options_for(engine: str, given: argparse.Namespace) -> dict[str, Any]:
     return both | own | dict(given.vllm)
 
 
+def config_folder(model: str) -> Path:
+    """A folder with the model's config alone. Its path never changes, since vLLM's compile cache goes by that."""
+    config = locate_config(model).read_bytes()
+    folder = cache_folder() / "side_by_side" / hashlib.sha256(config).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=folder, delete=False) as file:  # another engine may be reading it
+        file.write(config)
+    Path(file.name).replace(folder / "config.json")
+    return folder
+
+
 class Engine:
     """A model in an engine_process.py."""
 
@@ -73,9 +85,7 @@ class Engine:
         self._held = ExitStack()
 
     def start(self) -> Row:
-        folder = self._held.enter_context(TemporaryDirectory())
-        shutil.copy(locate_config(self.about["model"]), Path(folder) / "config.json")
-        command = [self._python, HERE / "engine_process.py", self.about["engine"], folder]
+        command = [self._python, HERE / "engine_process.py", self.about["engine"], config_folder(self.about["model"])]
         command.append(json.dumps(self.about["options"]))
         start_s = time.perf_counter()
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -17,7 +17,7 @@ __version__ = "0.0"
 
 class LLM:
     def __init__(self, folder, most_tokens=1000, **options):
-        print("a line of its log")
+        print("loading", folder)
         self.most_tokens = most_tokens
 
     def apply_model(self, function):
@@ -62,6 +62,13 @@ def test_both_engines_get_every_cell_and_the_table_has_both(run, monkeypatch, ca
     assert (theirs["start"]["vllm"], theirs["start"]["environment"]) == ("0.0", {"VLLM_USE_FLASHINFER_SAMPLER": "0"})
     speeds = (f"{each['total:2']['tokens_per_s']:,.0f}" for each in (ours, theirs))
     assert f"| total:2, tokens/s | {' / '.join(speeds)} |" in capsys.readouterr().err
+
+
+def test_vllm_gets_the_same_folder_again_so_that_it_finds_what_it_has_compiled(run, capfd):
+    for _ in range(2):
+        run("--engine vllm --cells cold:8")
+    first, second = (line for line in capfd.readouterr().err.splitlines() if line.startswith("loading"))
+    assert first == second
 
 
 @pytest.mark.parametrize(
