@@ -149,10 +149,12 @@ def test_stale_rows_in_the_drafters_cache_fail(tmp_path, machine, monkeypatch):
 @pytest.mark.slow
 def test_the_command_checks_the_drafter_and_fails_with_it(tmp_path, machine, monkeypatch):
     _, draft = write(tmp_path, *CASES["dflash2"][:-1])
-    arguments = f"check {tmp_path} --draft-model {draft.folder} --backend {machine} --context 80 --positions 16".split()
+    sizes = "--context 80 --positions 16 --kv-cache-gb 0.05"
+    arguments = f"check {tmp_path} --draft-model {draft.folder} --backend {machine} {sizes}".split()
     report = json.loads(CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout)
     assert (report["drafter"], report["passed"]) == ("dflash2", True)
-    assert [(each["cached_tokens"], each["passed"]) for each in report["drafts"]] == [(0, True), (64, True)]
+    cached = 64 if machine == "sim" else 320  # on a GPU the drafter's turns have a longer context
+    assert [(each["cached_tokens"], each["passed"]) for each in report["drafts"]] == [(0, True), (cached, True)]
 
     states = compare_drafts.reference_states
     monkeypatch.setattr(compare_drafts, "reference_states", lambda *given: states(*given).roll(1, dims=0))

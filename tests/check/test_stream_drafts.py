@@ -96,12 +96,20 @@ def with_settings(checkpoint, **settings):
 
 
 @pytest.mark.slow
-def test_the_other_norm_and_stale_keys_in_the_indexer_fail(tmp_path, machine, monkeypatch):
-    with engine_of(write_with_streams(tmp_path, "qwen4"), machine) as (checkpoint, engine):
-        with monkeypatch.context() as patch:
-            with_each_streams_own_norm(patch)
-            assert check_drafts(checkpoint, None, engine, SHORT)[0].ratio > 5
+def test_the_other_norm_fails(tmp_path, machine, monkeypatch):
+    """The two norms differ only as far as the streams' sizes do, so the model's layers write to them unevenly."""
+    path = write_with_streams(tmp_path, "qwen4") / "model.safetensors"
+    gain = {name: 4 if "inject" in name and "mtp" not in name else 1 for name in load_file(path)}
+    save_file({name: values * gain[name] for name, values in load_file(path).items()}, path)
+    with engine_of(tmp_path, machine) as (checkpoint, engine):
+        assert check_drafts(checkpoint, None, engine, SHORT)[0].passed
+        with_each_streams_own_norm(monkeypatch)
+        assert check_drafts(checkpoint, None, engine, SHORT)[0].ratio > 5
 
+
+@pytest.mark.slow
+def test_stale_keys_in_the_indexer_fail(tmp_path, machine, monkeypatch):
+    with engine_of(write_with_streams(tmp_path, "qwen4"), machine) as (checkpoint, engine):
         network, prefill = engine.backend.network, engine.backend.prefill
         table, kind = next((at, kind) for at, kind in enumerate(network.paged) if kind.drafter and kind.stride > 1)
 
@@ -147,6 +155,7 @@ def test_a_wrong_tap_a_causal_block_and_a_window_short_of_one_entry_fail(tmp_pat
 @pytest.mark.slow
 def test_the_command_finds_and_checks_dspark(tmp_path, machine):
     arguments = f"check {write_with_streams(tmp_path, 'v4_dspark')} --backend {machine} --context 130 --positions 16"
+    arguments += " --kv-cache-gb 0.05"  # the default would take the card from tests that run beside this one
     report = json.loads(CliRunner().invoke(app, [*arguments.split(), "--json"], catch_exceptions=False).stdout)
     assert (report["drafter"], report["passed"], len(report["drafts"])) == ("dspark", True, 2)
 
