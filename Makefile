@@ -42,7 +42,7 @@ test-cards: $(READY)
 # the driver for functions that it may not have, and each refusal would count as an error.
 test-sanitizer: $(READY)
 	compute-sanitizer --kernel-name kns=entry --report-api-errors no --error-exitcode 1 \
-		$(BIN)/pytest -n 8 -m gpu tests/kernel -k "$(SMALL_TESTS)"
+		$(BIN)/pytest -n 4 -m gpu tests/kernel -k "$(SMALL_TESTS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Draws the README's chart from side_by_side.py's records: python benchmarks/chart.py [RESULTS] [PICTURE]"""
+"""Draws the README's chart from side_by_side.py's records: python benchmarks/chart.py [RESULTS] [PICTURE]
+
+RESULTS is one run's file, or a folder of them. Each pair of bars then comes from the run in which vLLM did best.
+"""
 
 import json
 import sys
@@ -7,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-RESULTS = Path(__file__).parent / "results" / "side_by_side" / "h200.jsonl"
+RESULTS = Path(__file__).parent / "results" / "side_by_side"
 # A panel's cell, the key of its figure, and its title.
 PANELS = (
     ("agent:32768", "turn_ms", "An agent's turn, ms (lower is better)\n32K cached, 800 new, 500 out"),
@@ -19,7 +22,22 @@ COLOURS = {"monolane": "#1f5fbf", "vllm": "#a9b1bc"}
 BAR = 0.38  # of the distance between two models
 
 
-def draw(rows: list[dict[str, Any]]) -> Figure:
+Row = dict[str, Any]
+
+
+def best_for_vllm(runs: list[list[Row]]) -> list[Row]:
+    """The rows of the panels' cells. A cell comes whole from one run, so that both engines had the same card."""
+    chosen = []
+    for cell, key, _ in PANELS:
+        best = min if key.endswith("_ms") else max
+        for model in dict.fromkeys(row["model"] for run in runs for row in run):
+            pairs = [[row for row in run if (row["model"], row.get("cell")) == (model, cell)] for run in runs]
+            figures = {row[key]: pair for pair in pairs for row in pair if row["engine"] == "vllm"}
+            chosen += figures[best(figures)] if figures else max(pairs, key=len)
+    return chosen
+
+
+def draw(rows: list[Row]) -> Figure:
     models = list(dict.fromkeys(row["model"] for row in rows))
     version = next(row["vllm"] for row in rows if "vllm" in row)
     names = {"monolane": "Monolane", "vllm": f"vLLM {version}"}
@@ -46,8 +64,9 @@ def draw(rows: list[dict[str, Any]]) -> Figure:
 
 
 def main(results: str | Path = RESULTS, picture: str | Path = "docs/speed.png") -> None:
-    rows = [json.loads(line) for line in Path(results).read_text().splitlines()]
-    draw(rows).savefig(picture, dpi=130, metadata={"Software": None})
+    files = sorted(Path(results).glob("*.jsonl")) if Path(results).is_dir() else [Path(results)]
+    runs = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
+    draw(best_for_vllm(runs)).savefig(picture, dpi=130, metadata={"Software": None})
 
 
 if __name__ == "__main__":

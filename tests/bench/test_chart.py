@@ -13,3 +13,18 @@ def test_each_engine_has_its_own_bar_and_a_missing_cell_says_so():
     assert bars == {"Monolane": [800], "vLLM 0.26.0": [200]}
     assert [text.get_text().strip() for text in turn.texts] == ["2,500", "not measured"]
     assert [label.get_text() for label in turn.get_yticklabels()] == ["A", "B"]
+
+
+def test_of_several_runs_each_cell_comes_whole_from_the_one_where_vllm_did_best():
+    def run(ours, theirs):
+        cells = {"decode:128": "tokens_per_s", "cold:8192": "ttft_ms"}
+        engines = {"monolane": ours, "vllm": theirs}
+        return [
+            {"model": "A", "cell": cell, "engine": name, cells[cell]: engines[name]}
+            for cell in cells
+            for name in engines
+        ]
+
+    rows = chart.best_for_vllm([run(800, 200), run(700, 250)])
+    assert [row["tokens_per_s"] for row in rows if "tokens_per_s" in row] == [700, 250]
+    assert [row["ttft_ms"] for row in rows if "ttft_ms" in row] == [800, 200]
