@@ -5,6 +5,7 @@ RESULTS is one run's file, or a folder of them. Each pair of bars then comes fro
 
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,21 @@ Row = dict[str, Any]
 
 
 def best_for_vllm(runs: list[list[Row]]) -> list[Row]:
-    """The rows of the panels' cells. A cell comes whole from one run, so that both engines had the same card."""
-    chosen = []
-    for cell, key, _ in PANELS:
-        best = min if key.endswith("_ms") else max
-        for model in dict.fromkeys(row["model"] for run in runs for row in run):
-            pairs = [[row for row in run if (row["model"], row.get("cell")) == (model, cell)] for run in runs]
-            figures = {row[key]: pair for pair in pairs for row in pair if row["engine"] == "vllm"}
-            chosen += figures[best(figures)] if figures else max(pairs, key=len)
-    return chosen
+    """Takes each cell whole from one run, so that both engines had the same card."""
+    if len(cards := {row["device"] for run in runs for row in run}) > 1:
+        sys.exit(f"a chart is of one kind of card, and these records are of {' and '.join(sorted(cards))}")
+    cells: dict[tuple[str, str], dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for number, run in enumerate(runs):
+        for row in run:
+            cells[row["model"], row.get("cell", "")][number].append(row)
+    return [row for by_run in cells.values() for row in max(by_run.values(), key=_preference)]
+
+
+def _preference(rows: list[Row]) -> tuple[int, float]:
+    """First for a run that timed both engines, and then for one with a faster vLLM."""
+    vllm = next((row for row in rows if row["engine"] == "vllm"), {})
+    speed = vllm.get("tokens_per_s", 0) - vllm.get("ttft_ms", 0) - vllm.get("turn_ms", 0)  # a row has one of them
+    return len({row["engine"] for row in rows}), speed
 
 
 def draw(rows: list[Row]) -> Figure:

@@ -1,3 +1,5 @@
+import pytest
+
 from benchmarks import chart
 
 
@@ -15,16 +17,20 @@ def test_each_engine_has_its_own_bar_and_a_missing_cell_says_so():
     assert [label.get_text() for label in turn.get_yticklabels()] == ["A", "B"]
 
 
-def test_of_several_runs_each_cell_comes_whole_from_the_one_where_vllm_did_best():
-    def run(ours, theirs):
-        cells = {"decode:128": "tokens_per_s", "cold:8192": "ttft_ms"}
-        engines = {"monolane": ours, "vllm": theirs}
-        return [
-            {"model": "A", "cell": cell, "engine": name, cells[cell]: engines[name]}
-            for cell in cells
-            for name in engines
-        ]
+def run(device="NVIDIA H200", **engines):
+    return [
+        {"device": device, "model": "A", "cell": cell, "engine": engine, key: figure}
+        for cell, key in (("decode:128", "tokens_per_s"), ("cold:8192", "ttft_ms"))
+        for engine, figure in engines.items()
+    ]
 
-    rows = chart.best_for_vllm([run(800, 200), run(700, 250)])
+
+def test_of_several_runs_each_cell_comes_from_the_one_with_both_engines_where_vllm_did_best():
+    rows = chart.best_for_vllm([run(monolane=800, vllm=200), run(vllm=300), run(monolane=700, vllm=250)])
     assert [row["tokens_per_s"] for row in rows if "tokens_per_s" in row] == [700, 250]
     assert [row["ttft_ms"] for row in rows if "ttft_ms" in row] == [800, 200]
+
+
+def test_runs_on_different_cards_are_refused():
+    with pytest.raises(SystemExit, match="NVIDIA H100 and NVIDIA H200"):
+        chart.best_for_vllm([run(vllm=1), run("NVIDIA H100", vllm=1)])
