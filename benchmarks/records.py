@@ -41,7 +41,6 @@ RUNS = (
     "Qwen3-Coder-30B-A3B-FP8 --kv-cache-dtype fp8 --cached --context 131072",
     "Qwen3-Coder-30B-A3B",
     "Qwen3.6-35B-A3B",
-    *(f"Qwen3.8-27B --quantization {kind}" for kind in ("fp8", "int4", "nvfp4")),
     f"GLM-4.7-Flash {_TO_32K}",
     *(f"Kimi-K2.6 {portion}" for portion in ("--stored-experts 64", "--rank-of 8")),
     "DeepSeek-V4-Flash --stored-experts 224 --cached --context 128,131072",
@@ -53,7 +52,7 @@ RUNS = (
 )
 _CONTEXTS = "--quantization fp8 --context 128,32768,131072"
 DRAFT_RUNS = (
-    f"Qwen3.6-35B-A3B {_CONTEXTS} --draft-tokens 3 --acceptance 3",
+    f"Qwen3.6-35B-A3B {_CONTEXTS} --draft-tokens 3 --acceptance 3 --profile",
     f"Qwen3.8-27B {_CONTEXTS} --draft-tokens 3 --acceptance 3",
     f"Qwen3.8-27B {_CONTEXTS} --draft-model Qwen3.8-27B-DFlash2 --acceptance 4",
     "Qwen3.8-27B --quantization int4 --draft-model Qwen3.8-27B-DFlash2 --draft-quantization int4 --acceptance 4",
