@@ -38,7 +38,7 @@ def best_for_vllm(runs: list[list[Row]]) -> list[Row]:
 
 
 def _preference(rows: list[Row]) -> tuple[int, float]:
-    """First for a run that timed both engines, and then for one with a faster vLLM."""
+    """Ranks one run's rows of a cell: higher if it timed both engines, and then if its vLLM was faster."""
     vllm = next((row for row in rows if row["engine"] == "vllm"), {})
     speed = vllm.get("tokens_per_s", 0) - vllm.get("ttft_ms", 0) - vllm.get("turn_ms", 0)  # a row has one of them
     return len({row["engine"] for row in rows}), speed

@@ -99,8 +99,8 @@ def with_settings(checkpoint, **settings):
 def test_the_other_norm_fails(tmp_path, machine, monkeypatch):
     """The two norms differ only as far as the streams' sizes do, so the model's layers write to them unevenly."""
     path = write_with_streams(tmp_path, "qwen4") / "model.safetensors"
-    gain = {name: 4 if "inject" in name and "mtp" not in name else 1 for name in load_file(path)}
-    save_file({name: values * gain[name] for name, values in load_file(path).items()}, path)
+    tensors = load_file(path).items()
+    save_file({name: each * (4 if "inject" in name and "mtp" not in name else 1) for name, each in tensors}, path)
     with engine_of(tmp_path, machine) as (checkpoint, engine):
         assert check_drafts(checkpoint, None, engine, SHORT)[0].passed
         with_each_streams_own_norm(monkeypatch)

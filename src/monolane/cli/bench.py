@@ -95,7 +95,7 @@ def bench(
     if rank_of not in (None, *RANK_COUNTS[1:]):
         raise MonolaneError(f"--rank-of must be one of {', '.join(map(str, RANK_COUNTS[1:]))}, not {rank_of}")
     portion = Portion(stored_experts, rank_of)
-    cached = cached or acceptance is not None  # which compares only decoding
+    cached = cached or acceptance is not None  # --acceptance times only decoding, so one prefill will do
     learned = acceptance is not None or engine.draft_model is not None
     options = engine.options(speculate="lookup" if replay is not None else "auto" if learned else "off")
     tokenizer = tokenizer or (_DEFAULT_TOKENIZER if random_weights else model)
